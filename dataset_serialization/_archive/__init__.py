@@ -1,0 +1,1 @@
+"""The blob: a zip, its manifest, its SavedModel and its tensors."""

@@ -1,0 +1,59 @@
+"""The package's exceptions. Each is also the builtin that a caller would expect."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+from types import FrameType
+
+_PACKAGE = "dataset_serialization"
+
+
+class SerializationError(Exception):
+    """The base of the package's errors; also a pipeline that cannot travel, or a format that is too new."""
+
+    __module__ = _PACKAGE
+
+
+class SizeLimitError(SerializationError, ValueError):
+    """A stated limit was passed."""
+
+    __module__ = _PACKAGE
+
+
+class CorruptDataError(SerializationError, ValueError):
+    """The bytes are damaged, or are not in a format that the package reads."""
+
+    __module__ = _PACKAGE
+
+
+class NotAllowedError(SerializationError, PermissionError):
+    """The pipeline would do something that `allow` does not grant."""
+
+    __module__ = _PACKAGE
+
+
+class RecordedStageWarning(UserWarning):
+    """A stage could not travel, so the writer ran it and stored its output."""
+
+    __module__ = _PACKAGE
+
+
+@contextlib.contextmanager
+def parsing(what: str) -> Iterator[None]:
+    """Reports whatever malformed input makes a parser raise as `CorruptDataError`."""
+    try:
+        yield
+    except (SerializationError, MemoryError, OSError, Warning):
+        raise
+    except Exception as error:
+        raise CorruptDataError(f"Cannot read {what}: {type(error).__name__}: {str(error)[:500]}") from error
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warns at the line that called into the package."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == _PACKAGE:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

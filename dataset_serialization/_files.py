@@ -1,0 +1,91 @@
+"""Opening local paths and `tf.io.gfile` URLs, and replacing them atomically."""
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+Path = str | os.PathLike[str]
+Buffer = bytes | bytearray | memoryview
+
+URL_PATTERN = r"^[a-zA-Z][a-zA-Z0-9+.-]*://"
+_URL = re.compile(URL_PATTERN)
+CHUNK_BYTES = 4 * 2**20
+
+
+def is_url(path: str) -> bool:
+    return bool(_URL.match(path))
+
+
+def as_text(path: Path) -> str:
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"path must be a str or a PathLike, not {type(path).__name__}.")
+    return os.fsdecode(path)
+
+
+def size_of(path: str) -> int | None:
+    """Returns the size of a file, or None if there is no such file."""
+    try:
+        return tf.io.gfile.stat(path).length if is_url(path) else os.path.getsize(path)
+    except (OSError, ValueError, tf.errors.OpError):
+        return None
+
+
+@contextlib.contextmanager
+def open_for_reading(path: str) -> Iterator[Any]:
+    if is_url(path) and not tf.io.gfile.exists(path):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    with tf.io.gfile.GFile(path, "rb") if is_url(path) else open(path, "rb") as file:
+        yield file
+
+
+def read_chunks(path: str) -> Iterator[bytes]:
+    with open_for_reading(path) as file:
+        while chunk := file.read(CHUNK_BYTES):
+            yield chunk
+
+
+def write_atomically(path: Path, chunks: Iterable[Buffer]) -> None:
+    """Replaces `path` with `chunks`. On any failure the old file stays, and nothing else does."""
+    target = as_text(path)
+    (_replace_url if is_url(target) else _replace_local)(target, chunks)
+
+
+def _replace_local(path: str, chunks: Iterable[Buffer]) -> None:
+    target = os.path.realpath(path)  # Write through a link, as open() would.
+    folder = os.path.dirname(target)
+    if not os.path.isdir(folder):
+        raise FileNotFoundError(errno.ENOENT, "The folder to save in does not exist", path)
+    temporary = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
+    try:
+        with open(temporary, "xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(target, temporary)
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    except BaseException:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(temporary)
+        raise
+
+
+def _replace_url(url: str, chunks: Iterable[Buffer]) -> None:
+    temporary = f"{url}.{uuid.uuid4().hex}.tmp"
+    try:
+        with tf.io.gfile.GFile(temporary, "wb") as file:
+            for chunk in map(memoryview, chunks):
+                for start in range(0, len(chunk), CHUNK_BYTES):  # GFile takes only bytes, which is a copy.
+                    file.write(bytes(chunk[start : start + CHUNK_BYTES]))
+        tf.io.gfile.rename(temporary, url, overwrite=True)
+    except BaseException:
+        with contextlib.suppress(tf.errors.OpError):
+            tf.io.gfile.remove(temporary)
+        raise

@@ -1,0 +1,1 @@
+"""Pipelines as graphs: capture, rewriting, the audit and binding."""

@@ -1,0 +1,1 @@
+"""The rewrites between capture and the archive, one in each file."""

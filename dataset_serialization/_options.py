@@ -1,0 +1,62 @@
+"""The writer's and the reader's options, checked once where they come in."""
+
+import dataclasses
+import numbers
+from collections.abc import Iterable
+
+DEFAULT_MAX_BYTES = 8 * 2**30
+DEFAULT_MAX_ELEMENTS = 2_000_000
+
+READ_FILES = "read_files"
+WRITE_FILES = "write_files"
+NETWORK = "network"
+EFFECTS = (READ_FILES, WRITE_FILES, NETWORK)
+DEFAULT_ALLOW = (READ_FILES,)
+
+
+@dataclasses.dataclass(frozen=True)
+class WriterOptions:
+    """The keyword arguments of `serialize_dataset`."""
+
+    max_serialized_size_bytes: int | None = DEFAULT_MAX_BYTES
+    record: str = "python"
+    max_recorded_elements: int | None = DEFAULT_MAX_ELEMENTS
+    embed_files: bool = False
+    compression: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_limit("max_serialized_size_bytes", self.max_serialized_size_bytes)
+        _check_limit("max_recorded_elements", self.max_recorded_elements)
+        _check_choice("record", self.record, ("python", "all", "never"))
+        _check_choice("compression", self.compression, (None, "deflate"))
+        if not isinstance(self.embed_files, bool):
+            raise TypeError(f"embed_files must be True or False, not {self.embed_files!r}.")
+
+
+def _check_limit(name: str, limit: int | None) -> None:
+    if limit is None:
+        return
+    if isinstance(limit, bool) or not isinstance(limit, numbers.Integral):
+        raise TypeError(f"{name} must be an int or None, not {limit!r}.")
+    if limit < 0:
+        raise ValueError(f"{name} cannot be negative, but is {limit}. Pass None to lift the limit.")
+
+
+def _check_choice(name: str, value: str | None, choices: tuple[str | None, ...]) -> None:
+    if value not in choices:
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def permissions(allow: Iterable[str]) -> frozenset[str]:
+    """Checks the reader's `allow` argument."""
+    if isinstance(allow, (str, bytes)) or not isinstance(allow, Iterable):
+        raise TypeError(f"allow must be a collection of names, such as {DEFAULT_ALLOW}, not {allow!r}.")
+    names = frozenset(allow)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"allow must hold strings, not {name!r}.")
+        # The name of an op never starts with a small letter, so this is a misspelt effect.
+        if name not in EFFECTS and (not name or name[0].islower()):
+            raise ValueError(f"allow holds {name!r}, which is neither one of {EFFECTS} nor the name of an op.")
+    return names

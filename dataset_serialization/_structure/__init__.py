@@ -1,0 +1,1 @@
+"""Element specs: their containers, their JSON form and their coercion."""

@@ -1,0 +1,92 @@
+"""Naming a class in a document, and finding it again without importing anything."""
+
+import collections
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+# A script's classes are in `__main__` for the script, and under another name for whoever imports it.
+_SCRIPTS = ("__main__", "__mp_main__")
+
+_written: "weakref.WeakValueDictionary[tuple[str, str], type]" = weakref.WeakValueDictionary()
+_rebuilt: "weakref.WeakValueDictionary[tuple[Any, ...], type]" = weakref.WeakValueDictionary()
+_REBUILT_MARK = "_rebuilt_by_dataset_serialization"
+
+
+def reference(cls: type) -> dict[str, str]:
+    """Returns the JSON that `find` takes."""
+    _written[cls.__module__, cls.__qualname__] = cls
+    return {"module": cls.__module__, "name": cls.__qualname__}
+
+
+def find(wanted: dict[str, str], base: type, fits: Callable[[Any], bool], known: Sequence[type] = ()) -> Any:
+    """Returns a loaded subclass of `base` that has the wanted name and `fits`, or None. `known` are tried first."""
+    for candidate in _candidates(wanted["module"], wanted["name"], base, known):
+        if isinstance(candidate, type) and issubclass(candidate, base) and not is_rebuilt(candidate) and fits(candidate):
+            return candidate
+    return None
+
+
+def namedtuple_class(wanted: dict[str, str], fields: Sequence[str], known: Sequence[type] = ()) -> Any:
+    """Returns the receiver's own namedtuple class, or else one with the same name and fields."""
+    fields = tuple(fields)
+    own = find(wanted, tuple, lambda cls: getattr(cls, "_fields", None) == fields, known)
+    return own or rebuilt_namedtuple(wanted, fields)
+
+
+def rebuilt_namedtuple(wanted: dict[str, str], fields: tuple[str, ...]) -> Any:
+    """Returns one class for each name and fields, so that the datasets of two blobs can be combined."""
+    key = wanted["module"], wanted["name"], fields
+    cls: Any = _rebuilt.get(key)
+    if cls is None:
+        cls = collections.namedtuple("Rebuilt", fields, rename=True, module=wanted["module"])  # type: ignore[misc]
+        if cls._fields != fields:
+            raise ValueError(f"{fields} are not the fields of a namedtuple")
+        cls.__name__, cls.__qualname__ = wanted["name"].rpartition(".")[2], wanted["name"]
+        cls.__reduce__ = lambda self: (_unpickle_rebuilt, (*key, tuple(self)))
+        setattr(cls, _REBUILT_MARK, True)
+        _rebuilt[key] = cls
+    return cls
+
+
+def _unpickle_rebuilt(module: str, name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return namedtuple_class({"module": module, "name": name}, fields)(*values)
+
+
+def is_rebuilt(cls: type) -> bool:
+    return _REBUILT_MARK in vars(cls)
+
+
+def _candidates(module: str, name: str, base: type, known: Sequence[type]) -> Iterator[Any]:
+    yield from (cls for cls in known if cls.__qualname__ == name)
+    yield _attribute(module, name)
+    yield from (cls for script in _SCRIPTS if _is_defined_in(cls := _attribute(script, name), _SCRIPTS))
+    if module in sys.modules:
+        # A class that was made in a function, or is bound to another name, is not an attribute of its module.
+        yield _written.get((module, name))
+        for cls in _subclasses(base):
+            if cls.__qualname__ == name and (module in _SCRIPTS or cls.__module__ == module):
+                yield cls
+
+
+def _is_defined_in(cls: Any, modules: tuple[str, ...]) -> bool:
+    return isinstance(cls, type) and cls.__module__ in modules
+
+
+def _attribute(module: str, name: str) -> Any:
+    value: Any = sys.modules.get(module)
+    for part in name.split("."):
+        # Not getattr, which makes a lazy module import.
+        value = object.__getattribute__(value, "__dict__").get(part) if isinstance(value, (type, type(sys))) else None
+    return value
+
+
+def _subclasses(base: type) -> Iterator[type]:
+    pending, seen = [base], set()
+    while pending:
+        for cls in reversed(type.__subclasses__(pending.pop())):
+            if id(cls) not in seen:
+                seen.add(id(cls))
+                pending.append(cls)
+                yield cls

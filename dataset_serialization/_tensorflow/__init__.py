@@ -1,0 +1,1 @@
+"""Every use of a name that TensorFlow does not export."""

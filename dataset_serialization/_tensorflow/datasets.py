@@ -1,0 +1,81 @@
+"""What TensorFlow keeps private about dataset objects."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.data.ops import dataset_ops, debug_mode
+
+from dataset_serialization._tensorflow import specs
+
+# Not `tf.data.Dataset`, which is the V1 subclass where TensorFlow 2 behaviour is off.
+Dataset = dataset_ops.DatasetV2
+
+_debug_mode_lock = threading.RLock()
+
+
+def check_is_dataset(value: Any) -> None:
+    if not isinstance(value, Dataset):
+        raise TypeError(f"Expected a tf.data.Dataset, but got a {type(value).__name__}.")
+
+
+def variant_of(dataset: tf.data.Dataset) -> tf.Tensor:
+    return dataset._variant_tensor
+
+
+class VariantDataset(dataset_ops.DatasetV2):
+    """A dataset around a variant tensor. It adds no stage."""
+
+    def __init__(self, variant: tf.Tensor, element_spec: Any, source: tf.data.Dataset | None = None) -> None:
+        self._element_spec = element_spec
+        self._source = source
+        super().__init__(variant)
+
+    def _inputs(self) -> list[tf.data.Dataset]:
+        return [] if self._source is None else [self._source]
+
+    @property
+    def element_spec(self) -> Any:
+        return self._element_spec
+
+
+def with_spec(dataset: tf.data.Dataset, element_spec: Any) -> tf.data.Dataset:
+    """Returns the same flat tensors under another spec."""
+    if overrides_iteration(dataset):
+        flat = tuple(specs.flat_tensor_specs(dataset.element_spec))
+        source = dataset
+        dataset = Dataset.from_generator(
+            lambda: (tuple(specs.to_tensor_list(source.element_spec, element)) for element in source),
+            output_signature=flat,
+        )
+    return VariantDataset(variant_of(dataset), element_spec, dataset)
+
+
+def as_v1(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Returns a dataset that `tf.compat.v1` code can make its iterators from."""
+    return dataset_ops.DatasetV1Adapter(dataset)
+
+
+def overrides_iteration(dataset: tf.data.Dataset) -> bool:
+    while type(dataset).__iter__ is dataset_ops.DatasetV1Adapter.__iter__:
+        dataset = dataset._dataset
+    return type(dataset).__iter__ is not Dataset.__iter__
+
+
+def set_graph_options(dataset: tf.data.Dataset, serialized: Any) -> None:
+    """Sets what `options()` returns in a graph, where it cannot ask the variant."""
+    dataset._options_attr = Dataset._options_tensor_to_options(serialized)
+    dataset._options_attr._set_mutable(False)
+
+
+@contextlib.contextmanager
+def without_debug_mode() -> Iterator[None]:
+    """Keeps debug mode from turning the package's own functions into Python callbacks."""
+    with _debug_mode_lock:
+        before, debug_mode.DEBUG_MODE = debug_mode.DEBUG_MODE, False
+        try:
+            yield
+        finally:
+            debug_mode.DEBUG_MODE = before

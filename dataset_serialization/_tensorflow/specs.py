@@ -1,0 +1,59 @@
+"""What TensorFlow keeps private about type specs and tf.data's nests."""
+
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.function.trace_type import serialization
+from tensorflow.python.data.util import nest, structure
+from tensorflow.python.framework import extension_type, type_spec_registry
+from tensorflow.python.saved_model import nested_structure_coder
+
+NoneTensorSpec = type(structure.type_spec_from_value(None))
+ExtensionTypeSpec = extension_type.ExtensionTypeSpec
+AnonymousExtensionTypeSpec = extension_type.AnonymousExtensionTypeSpec
+TensorFlowSerializable = serialization.Serializable
+
+# tf.data's nest rules: a list is a leaf.
+is_nested = nest.is_nested
+flatten = nest.flatten
+pack_sequence_as = nest.pack_sequence_as
+
+# An element as the flat list of tensors that dataset ops pass along.
+flat_tensor_specs = structure.get_flat_tensor_specs
+to_tensor_list = structure.to_tensor_list
+from_tensor_list = structure.from_compatible_tensor_list
+normalize_element = structure.normalize_element
+
+encode_structure = nested_structure_coder.encode_structure
+decode_structure = nested_structure_coder.decode_proto
+
+
+def state_of(spec: tf.TypeSpec) -> Any:
+    return spec._serialize()
+
+
+def from_state(cls: type[tf.TypeSpec], state: Any) -> tf.TypeSpec:
+    return cls._deserialize(state)
+
+
+def extension_fields(cls: Any) -> list[str]:
+    return [field.name for field in cls._tf_extension_type_fields()]
+
+
+def registered_name(cls: type) -> str | None:
+    try:
+        return type_spec_registry.get_name(cls)
+    except ValueError:
+        return None
+
+
+def registered_class(name: str) -> type | None:
+    try:
+        return type_spec_registry.lookup(name)
+    except ValueError:
+        return None
+
+
+def serializable_classes() -> list[type]:
+    """The classes that TensorFlow itself can describe as a message."""
+    return list(serialization.PROTO_CLASS_TO_PY_CLASS.values())
