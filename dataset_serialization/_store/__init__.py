@@ -1,0 +1,1 @@
+"""The client store: many datasets and their rounds in one SQLite file."""

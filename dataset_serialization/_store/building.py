@@ -1,0 +1,123 @@
+"""`build_store`: filling a store from a function, in this process or on an executor."""
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import errno
+import os
+from collections.abc import Callable, Iterable, Iterator, Sized
+
+import tensorflow as tf
+
+from dataset_serialization import _files, _options, _writer
+from dataset_serialization._progress import progress
+from dataset_serialization._store import arguments, clients
+from dataset_serialization._store.database import Database
+
+DatasetFn = Callable[[str], tf.data.Dataset]
+
+
+def build_store(
+    path: _files.Path,
+    client_ids: Iterable[str],
+    dataset_fn: DatasetFn,
+    *,
+    executor: concurrent.futures.Executor | None = None,
+    resume: bool = False,
+    max_pending: int = 64,
+    max_serialized_size_bytes: int | None = _options.DEFAULT_MAX_BYTES,
+    record: str = "python",
+    max_recorded_elements: int | None = _options.DEFAULT_MAX_ELEMENTS,
+    embed_files: bool = False,
+    compression: str | None = None,
+) -> None:
+    """Writes a `ClientStore` with `dataset_fn(client_id)` for each id, and shows progress on a terminal.
+
+    Each client is saved as soon as its turn comes, so an interrupted run keeps its work.
+
+    Args:
+        path: a local file.
+        client_ids: the ids. A repeated one is built once. The first sets the element spec that all share.
+        dataset_fn: returns one client's dataset.
+        executor: any `concurrent.futures` executor, to call `dataset_fn` and serialize its result. Only this
+            process touches the file.
+        resume: whether to add the missing clients to a store that exists.
+        max_pending: how many clients the executor is given at once, each of which may wait in memory.
+
+    The other options are those of `serialize_dataset`.
+
+    Raises:
+        FileExistsError: the file exists, and `resume` is false.
+    """
+    options = _options.WriterOptions(max_serialized_size_bytes, record, max_recorded_elements, embed_files, compression)
+    arguments.check_is_collection(client_ids, "client_ids")
+    if not callable(dataset_fn):
+        raise TypeError(f"dataset_fn must be a function from an id to a dataset, not {type(dataset_fn).__name__}.")
+    if executor is not None and not hasattr(executor, "submit"):
+        raise TypeError(f"executor must be a concurrent.futures.Executor or None, not {executor!r}.")
+    if arguments.integer(max_pending, "max_pending") < 1:
+        raise ValueError(f"max_pending must be at least 1, not {max_pending}.")
+    name = _files.as_text(path)
+    if not resume and os.path.isfile(name) and os.path.getsize(name):
+        raise FileExistsError(errno.EEXIST, "The file exists. Pass resume=True to continue a store, or delete it", name)
+
+    total = len(client_ids) if isinstance(client_ids, Sized) else None
+    database = Database(name, writable=True, create=True)
+    with contextlib.closing(database), progress("Building clients", total) as advance:
+        missing = _missing(database, client_ids, advance)
+        if executor is None:
+            for client_id in missing:
+                dataset = _call(dataset_fn, client_id)
+                with database.writing() as connection:
+                    clients.put(connection, client_id, dataset, options)
+                advance(1)
+            return
+        pending: collections.OrderedDict[str, concurrent.futures.Future[bytes]] = collections.OrderedDict()
+
+        def save_oldest() -> None:
+            client_id, future = pending.popitem(last=False)
+            serialized = future.result()
+            with database.writing() as connection:
+                clients.put_serialized(connection, client_id, serialized, options)
+            advance(1)
+
+        try:
+            for client_id in missing:
+                if client_id in pending:
+                    advance(1)
+                    continue
+                pending[client_id] = executor.submit(_serialize_client, dataset_fn, client_id, options)
+                while len(pending) >= max_pending or (pending and next(iter(pending.values())).done()):
+                    save_oldest()
+            while pending:
+                save_oldest()
+        finally:
+            for future in pending.values():
+                future.cancel()
+
+
+def _missing(database: Database, client_ids: Iterable[str], advance: Callable[[int], None]) -> Iterator[str]:
+    for client_id in client_ids:
+        with database.reading() as connection:
+            is_stored = clients.find(connection, arguments.encode(client_id)) is not None
+        if is_stored:
+            advance(1)
+        else:
+            yield client_id
+
+
+def _call(dataset_fn: DatasetFn, client_id: str) -> tf.data.Dataset:
+    try:
+        return dataset_fn(client_id)
+    except Exception as error:  # The user's own error stays what it is. Python 3.11 and later print the note.
+        note = f"While building the client {client_id!r}. Pass resume=True to continue from it."
+        vars(error).setdefault("__notes__", []).append(note)
+        raise
+
+
+def _serialize_client(dataset_fn: DatasetFn, client_id: str, options: _options.WriterOptions) -> bytes:
+    """Runs on a worker, and returns bytes because a dataset does not pickle."""
+    dataset = _call(dataset_fn, client_id)
+    with arguments.naming(client_id):
+        return _writer.serialize_dataset(dataset, **dataclasses.asdict(options))
