@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops, debug_mode
 
-from dataset_serialization._tensorflow import specs
+from dataset_serialization._tensorflow import protos, specs
 
 # Not `tf.data.Dataset`, which is the V1 subclass where TensorFlow 2 behaviour is off.
 Dataset = dataset_ops.DatasetV2
@@ -64,9 +64,10 @@ def overrides_iteration(dataset: tf.data.Dataset) -> bool:
     return type(dataset).__iter__ is not Dataset.__iter__
 
 
-def set_graph_options(dataset: tf.data.Dataset, serialized: Any) -> None:
+def set_graph_options(dataset: tf.data.Dataset, serialized: bytes) -> None:
     """Sets what `options()` returns in a graph, where it cannot ask the variant."""
-    dataset._options_attr = Dataset._options_tensor_to_options(serialized)
+    dataset._options_attr = tf.data.Options()
+    dataset._options_attr._from_proto(protos.DatasetOptions.FromString(serialized))
     dataset._options_attr._set_mutable(False)
 
 

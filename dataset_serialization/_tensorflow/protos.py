@@ -1,5 +1,6 @@
 """TensorFlow's protobuf messages."""
 
+from google.protobuf.message import EncodeError
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.dataset_metadata_pb2 import Metadata as DatasetMetadata
 from tensorflow.core.framework.dataset_options_pb2 import Options as DatasetOptions
@@ -7,7 +8,7 @@ from tensorflow.core.framework.dataset_pb2 import CompressedElement
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
-from tensorflow.core.framework.op_def_pb2 import OpDef
+from tensorflow.core.framework.op_def_pb2 import OpDef, OpList
 from tensorflow.core.framework.resource_handle_pb2 import ResourceHandleProto
 from tensorflow.core.framework.tensor_pb2 import TensorProto, VariantTensorDataProto
 from tensorflow.core.function.trace_type.serialization_pb2 import SerializedTraceType
@@ -20,10 +21,12 @@ __all__ = [
     "CompressedElement",
     "DatasetMetadata",
     "DatasetOptions",
+    "EncodeError",
     "FunctionDef",
     "GraphDef",
     "NodeDef",
     "OpDef",
+    "OpList",
     "ResourceHandleProto",
     "SavedModel",
     "SerializedTraceType",

@@ -28,6 +28,16 @@ encode_structure = nested_structure_coder.encode_structure
 decode_structure = nested_structure_coder.decode_proto
 
 
+def encode_built_in(spec: tf.TypeSpec) -> Any:
+    """Returns the `StructuredValue` of a spec that plain TensorFlow reads with no class registered, or None."""
+    if not (type(spec).__module__.startswith("tensorflow.") or isinstance(spec, ExtensionTypeSpec)):
+        return None
+    try:
+        return encode_structure(spec)
+    except (nested_structure_coder.NotEncodableError, TypeError, ValueError):
+        return None
+
+
 def state_of(spec: tf.TypeSpec) -> Any:
     return spec._serialize()
 

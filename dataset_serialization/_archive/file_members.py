@@ -1,0 +1,112 @@
+"""Embedded files as members of the zip, and the folder that the reader unpacks them to."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+
+import tensorflow as tf
+
+from dataset_serialization import _files
+from dataset_serialization._archive import manifest, zip_writer
+from dataset_serialization._archive.manifest import FileEntry
+from dataset_serialization._archive.tensor_members import ASSETS
+from dataset_serialization._archive.zip_reader import Archive
+from dataset_serialization._errors import CorruptDataError, SerializationError, warn
+from dataset_serialization._graph import paths, tensors
+from dataset_serialization._graph.pipeline import File, Pipeline
+
+
+def subfolder(group: int) -> str:
+    return f"files/{group}"
+
+
+def _places(entries: Sequence[FileEntry]) -> list[str]:
+    """Returns where each file is among the assets. No part of it is the file's own name."""
+    names = paths.copy_names([entry.path for entry in entries]) if entries else []
+    parts = ((subfolder(entry.group), name, entry.inside) for entry, name in zip(entries, names, strict=True))
+    return ["/".join(filter(None, place)) for place in parts]
+
+
+def entries(groups: Sequence[Sequence[File]]) -> list[FileEntry]:
+    for file in (file for files in groups for file in files if not manifest.is_plain_name(file.inside)):
+        raise SerializationError(f"{file.source!r} is not a file of Dataset.save. Move it out of the folder.")
+    return [FileEntry(f.path, f.size, True, f.inside, group) for group, files in enumerate(groups) for f in files]
+
+
+def members(groups: Sequence[Sequence[File]]) -> Iterator[zip_writer.Member]:
+    for file, place in zip((file for files in groups for file in files), _places(entries(groups)), strict=True):
+        yield zip_writer.Member(f"{ASSETS}/{place}", _contents(file), file.size or 0)
+
+
+def _contents(file: File) -> Iterator[bytes]:
+    size = 0
+    for chunk in _files.read_chunks(file.source):
+        size += len(chunk)
+        yield chunk
+    if size != file.size:
+        raise SerializationError(f"{file.source!r} changed while it was being embedded. Write the dataset again.")
+
+
+def check_present(archive: Archive, files: Sequence[FileEntry]) -> list[tuple[FileEntry, str]]:
+    """Returns each embedded file with its place."""
+    embedded = [entry for entry in files if entry.embedded]
+    placed = list(zip(embedded, _places(embedded), strict=True))
+    folders = {place.rsplit("/", depth)[0] for entry, place in placed for depth in range(1, 2 + entry.inside.count("/"))}
+    if len({place for _, place in placed} - folders) != len(placed):
+        raise CorruptDataError("The blob's manifest gives two files the same place.")
+    for entry, place in placed:
+        if archive.size_of(f"{ASSETS}/{place}") != entry.size:
+            raise CorruptDataError(f"The blob's copy of {entry.path!r} does not have the size that the manifest gives.")
+    return placed
+
+
+def unpack(archive: Archive, placed: list[tuple[FileEntry, str]], pipeline: Pipeline) -> None:
+    """Writes the files to a folder that is removed when the last dataset or iterator that uses it is gone."""
+    folder = tempfile.mkdtemp(prefix="dataset_serialization_")
+    owner = tensors.aligned_buffer(1)
+    remove = weakref.finalize(owner.base, _remove, folder, os.getpid())
+    pipeline.keep_alive = [tensors.adopt(owner, tf.uint8, [1])]
+    functions = list(pipeline.embedded)
+    try:
+        for entry, place in placed:
+            target = os.path.join(folder, place)
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            with open(target, "xb") as file:
+                file.writelines(archive.chunks(f"{ASSETS}/{place}"))
+            pipeline.embedded[functions[entry.group]].append(File(entry.path, entry.size, entry.inside, target))
+    except BaseException:
+        remove()
+        raise
+    point_at(folder, pipeline)
+
+
+def point_at(folder: str, pipeline: Pipeline) -> None:
+    """Replaces the blob's path functions, so that they can lead nowhere but into `folder`."""
+    for group, name in enumerate(pipeline.embedded):
+        function = paths.in_folder(os.path.join(folder, subfolder(group)))
+        pipeline.library[name] = paths.named_like(function, pipeline.library[name])
+
+
+def _remove(folder: str, process: int) -> None:
+    if os.getpid() == process:  # A forked child shares the folder, and does not own it.
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def warn_about_outside(files: Sequence[FileEntry]) -> None:
+    problems = []
+    for entry in files:
+        if entry.embedded or _files.is_url(entry.path):
+            continue
+        size = _files.size_of(entry.path)
+        if size is None:
+            problems.append(f"{entry.path!r} is missing")
+        elif entry.size not in (None, size):
+            problems.append(f"{entry.path!r} differs: it has {size} bytes, and had {entry.size}")
+    if problems:
+        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+        warn(
+            f"The dataset reads files that are not as the writer had them: {'; '.join(problems[:5])}{more}. "
+            "Copy them here, or ask the sender to pass embed_files=True."
+        )

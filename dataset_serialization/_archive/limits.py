@@ -1,0 +1,23 @@
+"""Limits on a zip. The writer keeps to them too, so that it never writes what cannot be read."""
+
+from dataset_serialization._errors import SizeLimitError
+
+MAX_MEMBERS = 2_000_000
+MAX_DIRECTORY_BYTES = 256 * 2**20
+MAX_MANIFEST_BYTES = 512 * 2**20
+_FREE_EXPANSION_BYTES = 256 * 2**20
+_MAX_EXPANSION_RATIO = 100
+
+
+def max_expanded_bytes(zip_size: int) -> int:
+    return _FREE_EXPANSION_BYTES + _MAX_EXPANSION_RATIO * zip_size
+
+
+def check(what: str, amount: int, limit: int) -> None:
+    if amount > limit:
+        raise SizeLimitError(f"The blob has {amount} {what}, and the limit is {limit}. No option lifts it.")
+
+
+def check_directory(size: int, members: int) -> None:
+    check("members", members, MAX_MEMBERS)
+    check("bytes in its zip directory", size, MAX_DIRECTORY_BYTES)

@@ -1,0 +1,131 @@
+"""The manifest: what a reader needs besides the graph. docs/format.md describes each field."""
+
+import dataclasses
+import json
+import re
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dataset_serialization._errors import CorruptDataError, SerializationError, parsing
+from dataset_serialization._version import VERSION
+
+NAME = "manifest.json"
+FORMAT = "dataset_serialization"
+FORMAT_VERSION = 1
+WRITER = {"dataset_serialization": VERSION, "numpy": np.__version__, "tensorflow": tf.__version__}
+RAW, PROTO = "raw", "proto"
+
+# The names that `Dataset.save` gives its files; nothing that could lead out of a folder.
+_INSIDE = re.compile(r"(\w[\w.-]*(/\w[\w.-]*){0,7})?", re.ASCII)
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorEntry:
+    """A tensor beside the graph, in `parts` members."""
+
+    dtype: str
+    shape: list[int]
+    encoding: str
+    parts: int
+
+
+@dataclasses.dataclass(frozen=True)
+class FileEntry:
+    """A file that the pipeline reads.
+
+    Attributes:
+        path: the name under which the pipeline opens the file, or the folder that it is in.
+        size: in bytes; None for a URL, or a file that the writer did not have.
+        embedded: whether the blob holds the file.
+        inside: the file's place in the folder `path`, or "".
+        group: the position in `path_functions` of the function that finds an embedded file.
+    """
+
+    path: str
+    size: int | None
+    embedded: bool = False
+    inside: str = ""
+    group: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """Attributes: element_spec: as `codec.encode` returns it."""
+
+    element_spec: Any
+    cardinality: int
+    tensors: list[TensorEntry] = dataclasses.field(default_factory=list)
+    files: list[FileEntry] = dataclasses.field(default_factory=list)
+    path_functions: list[str] = dataclasses.field(default_factory=list)
+    reads_outside_files: bool = False
+    recorded: list[str] = dataclasses.field(default_factory=list)
+    unseeded: list[str] = dataclasses.field(default_factory=list)
+    writer: dict[str, str] = dataclasses.field(default_factory=lambda: WRITER)
+    format_version: int = FORMAT_VERSION
+
+    def to_bytes(self) -> bytes:
+        return json.dumps({"format": FORMAT, **vars(self)}, default=vars, separators=(",", ":")).encode()
+
+
+def is_plain_name(inside: str) -> bool:
+    return bool(_INSIDE.fullmatch(inside)) and len(inside) < 200
+
+
+def parse(data: bytes) -> Manifest:
+    with parsing("the manifest"):
+        fields = json.loads(data)
+        if fields["format"] != FORMAT:
+            raise CorruptDataError("The zip's manifest is that of another program.")
+        version = _typed(fields["format_version"], int)
+        if version > FORMAT_VERSION:
+            raise SerializationError(
+                f"The blob has format version {version}, and dataset-serialization {VERSION} reads versions up to "
+                f"{FORMAT_VERSION}. Please upgrade the package."
+            )
+        functions = _strings(fields["path_functions"])
+        _require(version >= 1 and len(set(functions)) == len(functions), "the version or the path functions")
+        return Manifest(
+            element_spec=fields["element_spec"],
+            cardinality=_typed(fields["cardinality"], int),
+            tensors=[_tensor(**entry) for entry in _typed(fields["tensors"], list)],
+            files=[_file(len(functions), **entry) for entry in _typed(fields["files"], list)],
+            path_functions=functions,
+            reads_outside_files=_typed(fields["reads_outside_files"], bool),
+            recorded=_strings(fields["recorded"]),
+            unseeded=_strings(fields["unseeded"]),
+            writer={name: _typed(value, str) for name, value in fields["writer"].items()},
+            format_version=version,
+        )
+
+
+def _tensor(dtype: Any, shape: Any, encoding: Any, parts: Any, **_: Any) -> TensorEntry:
+    sizes = [_typed(size, int) for size in _typed(shape, list)]
+    _require(len(sizes) < 254 and all(0 <= size < 2**63 for size in sizes), "a tensor's shape")
+    _require(encoding in (RAW, PROTO) and _typed(parts, int) > 0, "a tensor's encoding")
+    _require(tf.as_dtype(_typed(dtype, str)).base_dtype != tf.resource, "a tensor's dtype")
+    return TensorEntry(dtype, sizes, encoding, parts)
+
+
+def _file(groups: int, path: Any, size: Any, embedded: Any, inside: Any, group: Any, **_: Any) -> FileEntry:
+    _require(size is None or _typed(size, int) >= 0, "a file's size")
+    _require(is_plain_name(inside), "a file's place in its folder")
+    _require(not _typed(embedded, bool) or 0 <= _typed(group, int) < groups, "a file's group")
+    _typed(path, str).encode(errors="surrogateescape")
+    return FileEntry(path, size, embedded, inside, group)
+
+
+def _typed(value: Any, expected: type) -> Any:
+    if type(value) is not expected:
+        raise ValueError(f"expected a {expected.__name__}, found a {type(value).__name__}")
+    return value
+
+
+def _strings(values: Any) -> list[str]:
+    return [_typed(value, str) for value in _typed(values, list)]
+
+
+def _require(condition: bool, what: str) -> None:
+    if not condition:
+        raise ValueError(f"{what} is not valid")

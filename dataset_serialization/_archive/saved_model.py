@@ -1,0 +1,164 @@
+"""The SavedModel around a pipeline: the least that `tf.saved_model.load` needs to give a `dataset_fn`."""
+
+import functools
+import inspect
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from dataset_serialization._archive import file_members, tensor_members
+from dataset_serialization._archive.manifest import TensorEntry
+from dataset_serialization._graph import emitting, ops, parsing, paths
+from dataset_serialization._graph.passes import canonical
+from dataset_serialization._graph.pipeline import ARGUMENT, Library, Node, Pipeline, make
+from dataset_serialization._structure import containers
+from dataset_serialization._tensorflow import protos, specs
+
+NAME = "saved_model.pb"
+PIPELINE = "pipeline"  # Builds the dataset from the large tensors. The package's reader runs this one.
+_DATASET_FN = "dataset_fn"  # Reads those tensors from the assets, and calls the above.
+_ASSET_NODE = 3
+_MAX_SIGNATURE_DEPTH = 16  # Protobuf parses messages to a depth of 100.
+
+
+def encode(pipeline: Pipeline, large: Sequence[Node], entries: Sequence[TensorEntry]) -> tuple[bytes, dict[str, str]]:
+    """Returns `saved_model.pb`, and the stored name of each function."""
+    library = pipeline.library
+    names = canonical.function_names(library.reachable(pipeline.nodes()))
+    groups = [name for name in pipeline.embedded if name in names]
+    model = protos.SavedModel.FromString(_shell(bool(entries or groups)))
+    graph = model.meta_graphs[0]
+    functions = graph.graph_def.library.function
+    for name in names:
+        functions.append(_in_assets(library[name], groups.index(name)) if name in groups else library[name])
+    main = functions.add()
+    emitting.fill_function(main, PIPELINE, pipeline.root, [(node, node.dtype) for node in large], library)
+    for index, definition in enumerate(node for node in main.node_def if node.op == "VarHandleOp"):
+        # Plain TensorFlow adds a suffix to each name, so anonymous variables would all become one.
+        definition.attr["shared_name"].s = b"variable_%d" % index
+    canonical.normalize(functions, names)
+    functions.add().MergeFromString(_dataset_fn(tuple(map(_key, entries)), bool(groups)))
+    signature = graph.object_graph_def.concrete_functions[_DATASET_FN].output_signature
+    _fill_spec(signature, tf.data.DatasetSpec(pipeline.element_spec), 0)
+    return emitting.serialize_message(model, "The graph, with the arrays that its functions close over,"), names
+
+
+def decode(data: bytes) -> tuple[protos.FunctionDef, Library]:
+    [graph] = protos.SavedModel.FromString(data).meta_graphs
+    library = parsing.library_of(graph.graph_def)
+    del library[_DATASET_FN]
+    return library.pop(PIPELINE), library
+
+
+def _in_assets(current: protos.FunctionDef, group: int) -> protos.FunctionDef:
+    return paths.named_like(paths.in_assets(file_members.subfolder(group)), current)
+
+
+def _key(entry: TensorEntry) -> tuple[Any, ...]:
+    return entry.dtype, tuple(entry.shape), entry.encoding, entry.parts
+
+
+@functools.lru_cache(maxsize=64)
+def _dataset_fn(entries: tuple[tuple[Any, ...], ...], has_files: bool) -> bytes:
+    """Depends only on the types and shapes of the large tensors."""
+    folder = Node(ARGUMENT)
+    loaded = [
+        tensor_members.loading_nodes(folder, index, TensorEntry(dtype, list(shape), *rest))
+        for index, (dtype, shape, *rest) in enumerate(entries)
+    ]
+    call = make("StatefulPartitionedCall", loaded, Tin=[tf.as_dtype(entry[0]) for entry in entries], Tout=[tf.variant])
+    call.definition.attr["f"].func.name = PIPELINE
+    if has_files:
+        variable = make("VarHandleOp", dtype=tf.string, shape=tf.TensorShape([]), shared_name=paths.FOLDER_VARIABLE)
+        call.controls = [make("AssignVariableOp", [variable, folder], dtype=tf.string)]
+    function = protos.FunctionDef()
+    emitting.fill_function(function, _DATASET_FN, call, [(folder, ops.STRING)] if entries or has_files else [], Library())
+    return function.SerializeToString(deterministic=True)
+
+
+@functools.cache
+def _shell(has_assets: bool) -> bytes:
+    model = protos.SavedModel(saved_model_schema_version=1)
+    graph = model.meta_graphs.add()
+    graph.meta_info_def.tags.append(tf.saved_model.SERVING)
+    graph.meta_info_def.tensorflow_version = tf.__version__
+    graph.meta_info_def.stripped_default_attrs = True
+    graph.graph_def.versions.producer = tf.version.GRAPH_DEF_VERSION
+    objects = graph.object_graph_def
+    root, function, signatures = (objects.nodes.add() for _ in range(3))
+    for node, identifier in ((root, "_generic_user_object"), (signatures, "signature_map")):
+        node.user_object.identifier = identifier
+        node.user_object.version.producer = node.user_object.version.min_consumer = 1
+    root.children.add(node_id=1, local_name=_DATASET_FN)
+    root.children.add(node_id=2, local_name="signatures")
+    function.function.concrete_functions.append(_DATASET_FN)
+    no_arguments = inspect.FullArgSpec([], None, None, None, [], None, {})
+    function.function.function_spec.fullargspec.CopyFrom(specs.encode_structure(no_arguments))
+    function.function.function_spec.input_signature.CopyFrom(specs.encode_structure(()))
+    concrete = objects.concrete_functions[_DATASET_FN]
+    concrete.canonicalized_input_signature.CopyFrom(specs.encode_structure(((), {})))
+    if has_assets:
+        # The one asset is the folder itself.
+        graph.asset_file_def.add(filename=".")
+        objects.nodes.add().asset.SetInParent()
+        root.children.add(node_id=_ASSET_NODE, local_name="assets_folder")
+        concrete.bound_inputs.append(_ASSET_NODE)
+    return model.SerializeToString(deterministic=True)
+
+
+@functools.cache
+def empty_checkpoint() -> dict[str, bytes]:
+    """The loader wants a checkpoint, though there is no variable to restore. Returns its files by name."""
+    folder = f"ram://{uuid.uuid4().hex}"
+    objects = tf.constant(protos.TrackableObjectGraph(nodes=[{}]).SerializeToString())
+    tf.raw_ops.SaveV2(
+        prefix=f"{folder}/variables", tensor_names=["_CHECKPOINTABLE_OBJECT_GRAPH"], shape_and_slices=[""], tensors=[objects]
+    )
+    files = {}
+    for name in ("variables.index", "variables.data-00000-of-00001"):
+        files[f"variables/{name}"] = tf.io.read_file(f"{folder}/{name}").numpy()
+        tf.io.gfile.remove(f"{folder}/{name}")
+    return files
+
+
+def _fill_spec(value: protos.StructuredValue, spec: Any, depth: int) -> None:
+    """Describes `spec` in the nearest containers that a SavedModel has, with its leaves in the same order."""
+    if type(spec) is tf.TensorSpec:
+        value.tensor_spec_value.dtype = spec.dtype.as_datatype_enum
+        value.tensor_spec_value.shape.CopyFrom(spec.shape.as_proto())
+    elif isinstance(spec, tf.data.DatasetSpec) and depth < _MAX_SIGNATURE_DEPTH:
+        value.type_spec_value.type_spec_class = protos.TypeSpecProto.DATA_DATASET_SPEC
+        element_spec, shape = specs.state_of(spec)
+        state = value.type_spec_value.type_state.tuple_value.values
+        _fill_spec(state.add(), element_spec, depth + 2)
+        state.add().tensor_shape_value.CopyFrom(shape.as_proto())
+    elif isinstance(spec, tf.TypeSpec):
+        encoded = specs.encode_built_in(spec) if depth < _MAX_SIGNATURE_DEPTH else None
+        if encoded is None:
+            flat = [tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in specs.flat_tensor_specs(spec)]
+            _fill_spec(value, flat[0] if len(flat) == 1 else tuple(flat), depth)
+        else:
+            value.CopyFrom(encoded)
+    else:
+        _fill_container(value, spec, depth)
+
+
+def _fill_container(value: protos.StructuredValue, spec: Any, depth: int) -> None:
+    names, children = containers.children(spec) if depth < _MAX_SIGNATURE_DEPTH else (None, specs.flatten(spec))
+    if names is not None and isinstance(spec, Mapping) and all(type(name) is str and _is_utf8(name) for name in names):
+        value.dict_value.SetInParent()
+        slots = [value.dict_value.fields[name] for name in names]
+    elif names and not isinstance(spec, Mapping) and not any(name.startswith("_") for name in names):
+        value.named_tuple_value.name = name if (name := type(spec).__name__).isidentifier() else "Element"
+        slots = [value.named_tuple_value.values.add(key=name).value for name in names]
+    else:
+        value.tuple_value.SetInParent()
+        slots = [value.tuple_value.values.add() for _ in children]
+    for slot, child in zip(slots, children, strict=True):
+        _fill_spec(slot, child, depth + 1)
+
+
+def _is_utf8(text: str) -> bool:
+    return text.encode(errors="replace").decode() == text

@@ -1,0 +1,113 @@
+"""Writes a zip as a stream of buffers.
+
+`zipfile` copies each member and has a slow CRC, which together cost more than all the rest of a write.
+"""
+
+import dataclasses
+import struct
+from collections.abc import Iterable, Iterator
+
+from zlib_ng import zlib_ng
+
+from dataset_serialization._archive import limits
+from dataset_serialization._files import CHUNK_BYTES, Buffer
+
+STORED, DEFLATED = 0, 8
+LOCAL_HEADER = struct.Struct("<4s5H3L2H")
+LOCAL_SIGNATURE = b"PK\x03\x04"
+_CENTRAL_HEADER = struct.Struct("<4s6H3L5H2L")
+_SIZES_FOLLOW = 0x08
+_FIRST_DAY = 0x21  # 1980-01-01, so that the bytes do not depend on the clock.
+_UNIX, _REGULAR_FILE = 3 << 8, 0o100644 << 16
+_MAX_32, _MAX_16 = 0xFFFFFFFF, 0xFFFF
+_LARGE = 2**31  # From here on a member has 64-bit sizes; deflate may add a little to it.
+
+
+@dataclasses.dataclass
+class Member:
+    """A name, and either a buffer or a stream of buffers with `size` bytes in all."""
+
+    name: str
+    data: Buffer | Iterable[Buffer]
+    size: int
+
+
+def member(name: str, data: Buffer) -> Member:
+    return Member(name, data, len(data))
+
+
+def write(members: Iterable[Member], deflate: bool) -> Iterator[Buffer]:
+    return _Writer(deflate).write(members)
+
+
+class _Writer:
+    def __init__(self, deflate: bool) -> None:
+        self._method = DEFLATED if deflate else STORED
+        self._offset = self._expanded = 0
+        self._directory: list[bytes] = []
+
+    def write(self, members: Iterable[Member]) -> Iterator[Buffer]:
+        for item in members:
+            for chunk in self._member(item):
+                self._offset += len(chunk)
+                yield chunk
+        yield self._ending()
+
+    def _member(self, item: Member) -> Iterator[Buffer]:
+        name, start, large = item.name.encode("ascii"), self._offset, item.size >= _LARGE
+        whole = item.data if isinstance(item.data, (bytes, bytearray, memoryview)) else None
+        if whole is not None and self._method == STORED:
+            flags, crc, packed = 0, zlib_ng.crc32(whole), item.size
+            yield self._local_header(name, flags, crc, item.size, large)
+            yield whole
+        else:
+            flags, crc = _SIZES_FOLLOW, 0
+            yield self._local_header(name, flags, 0, 0, large)
+            first = self._offset
+            for chunk in item.data if whole is None else _slices(whole):
+                crc = zlib_ng.crc32(chunk, crc)  # type: ignore[arg-type]
+                yield self._deflate(chunk) if self._method == DEFLATED else chunk  # type: ignore[arg-type, misc]
+            if self._method == DEFLATED:
+                yield zlib_ng.compress(b"", wbits=-zlib_ng.MAX_WBITS)
+            packed = self._offset - first
+            yield struct.pack("<4sL2Q" if large else "<4s3L", b"PK\x07\x08", crc, packed, item.size)
+        self._directory.append(self._central_header(name, flags, crc, (item.size, packed, start), large))
+
+    def _deflate(self, chunk: Buffer) -> bytes:
+        """Compresses a chunk by itself, and not at all if the reader's limit on expansion would be passed."""
+        self._expanded += len(chunk)
+        for level in (zlib_ng.Z_DEFAULT_COMPRESSION, zlib_ng.Z_NO_COMPRESSION):
+            compressor = zlib_ng.compressobj(level, wbits=-zlib_ng.MAX_WBITS)
+            packed = compressor.compress(chunk) + compressor.flush(zlib_ng.Z_SYNC_FLUSH)
+            if self._expanded <= limits.max_expanded_bytes(self._offset + len(packed)):
+                break
+        return packed
+
+    def _local_header(self, name: bytes, flags: int, crc: int, size: int, large: bool) -> bytes:
+        extra = struct.pack("<2H2Q", 1, 16, size, size) if large else b""
+        size = _MAX_32 if large else size
+        fields = (45 if large else 20, flags, self._method, 0, _FIRST_DAY, crc, size, size, len(name), len(extra))
+        return LOCAL_HEADER.pack(LOCAL_SIGNATURE, *fields) + name + extra
+
+    def _central_header(self, name: bytes, flags: int, crc: int, numbers: tuple[int, int, int], large: bool) -> bytes:
+        large = large or numbers[2] >= _LARGE
+        extra = struct.pack("<2H3Q", 1, 24, *numbers) if large else b""
+        size, packed, start = (_MAX_32,) * 3 if large else numbers
+        version = 45 if large else 20
+        fields = (_UNIX | version, version, flags, self._method, 0, _FIRST_DAY, crc, packed, size, len(name), len(extra))
+        return _CENTRAL_HEADER.pack(b"PK\x01\x02", *fields, 0, 0, 0, _REGULAR_FILE, start) + name + extra
+
+    def _ending(self) -> bytes:
+        ending, count, start = b"".join(self._directory), len(self._directory), self._offset
+        size = len(ending)
+        limits.check_directory(size, count)
+        if count >= _MAX_16 or start + size >= _LARGE:
+            ending += struct.pack("<4sQ2H2L4Q", b"PK\x06\x06", 44, 45, 45, 0, 0, count, count, size, start)
+            ending += struct.pack("<4sLQL", b"PK\x06\x07", 0, start + size, 1)
+            count, size, start = _MAX_16, _MAX_32, _MAX_32
+        return ending + struct.pack("<4s4H2LH", b"PK\x05\x06", 0, 0, count, count, size, start, 0)
+
+
+def _slices(data: Buffer) -> Iterator[memoryview]:
+    view = memoryview(data)
+    return (view[start : start + CHUNK_BYTES] for start in range(0, len(view), CHUNK_BYTES))

@@ -1,0 +1,173 @@
+"""The load policy: what a graph would do, judged against what the caller allows."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from dataset_serialization import _files
+from dataset_serialization._errors import NotAllowedError
+from dataset_serialization._graph import nested_graphs, ops, paths
+from dataset_serialization._graph.pipeline import Library, Node, Pipeline
+from dataset_serialization._graph.tracing import Tracer
+from dataset_serialization._options import NETWORK, READ_FILES, WRITE_FILES
+from dataset_serialization._tensorflow import protos
+
+# Ops that only compute, unless an attribute names a file: the attribute, the values that do not, and the effect.
+_FILE_ATTRS = {
+    "DecodeProtoV2": ("descriptor_source", re.compile(rb"local://\Z|bytes://"), READ_FILES),
+    "EncodeProto": ("descriptor_source", re.compile(rb"local://\Z|bytes://"), READ_FILES),
+    "FixedUnigramCandidateSampler": ("vocab_file", re.compile(rb"\Z"), READ_FILES),
+    "PrintV2": ("output_stream", re.compile(rb"(stdout|stderr|log\((info|warning|error)\))\Z"), WRITE_FILES),
+}
+_HARMLESS = ops.COMPUTE - _FILE_ATTRS.keys()
+# The only ops whose resource outputs are resource inputs, so that none can be made up from a name.
+_PASSING_HANDLES = ops.CALLS | ops.BRANCHES | {"Identity", "IdentityN", "While", "StatelessWhile"}
+_PASSING_HANDLES |= {"Enter", "Exit", "Merge", "NextIteration", "Switch", "FakeParam"}
+_VERBS = {READ_FILES: "reads files", WRITE_FILES: "writes files", NETWORK: "uses the network"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Need:
+    """A permission, and the first op that needs it."""
+
+    permission: str
+    op: str
+    stage: str
+
+
+def why_never(definition: protos.NodeDef, library: Library) -> str | None:
+    """Returns why no permission covers a node, or None."""
+    op = definition.op
+    if op in ops.PYTHON:
+        return "calls Python"
+    if op == nested_graphs.OP:
+        return "runs a graph that is computed at run time"
+    if op in ops.NEVER:
+        return "reaches outside the pipeline"
+    return "takes a handle to the state of the process" if _makes_up_handle(definition, library) else None
+
+
+def _makes_up_handle(definition: protos.NodeDef, library: Library) -> bool:
+    known = ops.signature(definition.op)
+    if known is None or definition.op in _PASSING_HANDLES:
+        return False
+    declared = ("output_types", "Toutput_types") if known.is_stage else known.output_type_attrs
+    for name in declared:
+        value = ops.attr(definition, name)
+        if value.type == ops.RESOURCE or ops.RESOURCE in value.list.type:
+            return True
+    # A stage does not check its elements, so a function could receive a handle that was read from a file.
+    for name in library.called_by(definition) if known.function_attrs else ():
+        taken = sum(argument.type == ops.RESOURCE for argument in library[name].signature.input_arg)
+        lists = (ops.attr(definition, argument.type_list_attr).list.type for argument in known.definition.input_arg)
+        if taken and taken > sum(list(types).count(ops.RESOURCE) for types in lists):
+            return True
+    return False
+
+
+def _definitions(pipeline: Pipeline) -> Iterator[tuple[Node, protos.NodeDef]]:
+    """Yields every node that can run, with the first stage that runs it."""
+    library, seen = pipeline.library, set()
+    for stage in pipeline.nodes():
+        pending = [stage.definition] if stage.definition.op else []
+        for definition in pending:
+            yield stage, definition
+            for name in library.called_by(definition):
+                if name not in seen:
+                    seen.add(name)
+                    pending += library[name].node_def
+
+
+class Audit:
+    """Everything that a pipeline needs. It runs no part of the pipeline.
+
+    Attributes:
+        needs: by permission.
+        refusal: the message about the first op that is never allowed, if there is one.
+    """
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self.needs: dict[str, Need] = {}
+        self.refusal: str | None = None
+        self._opens_files = False
+        names_files = False
+        for stage, definition in _definitions(pipeline):
+            op = definition.op
+            if reason := why_never(definition, pipeline.library):
+                self.refusal = self.refusal or (
+                    f"The op {op} in the stage {self._name(stage)} {reason}, and no value of allow permits that. "
+                    "Ask the sender to write the dataset with serialize_dataset, which records such stages."
+                )
+            elif op in ops.PATH_INPUTS:
+                names_files = True
+            elif op not in _HARMLESS and op not in pipeline.library:
+                self._add(_effects_of(definition), op, stage)
+        for use in paths.find(pipeline, Tracer(pipeline)) if names_files else ():
+            self._opens_files = True
+            self._add(_effects_of_use(use), use.node.op, use.stages[0])
+
+    def _name(self, stage: Node) -> str:
+        return self._pipeline.stage_name(stage)
+
+    def _add(self, permissions: list[str], op: str, stage: Node) -> None:
+        for permission in permissions:
+            self.needs.setdefault(permission, Need(permission, op, self._name(stage)))
+
+    def check(self, allow: frozenset[str] | None, writer: str) -> None:
+        """Raises `NotAllowedError` unless `allow` covers the pipeline. None covers all that can be allowed."""
+        if self.refusal:
+            raise NotAllowedError(self.refusal)
+        missing = [need for permission, need in self.needs.items() if allow is not None and permission not in allow]
+        if not missing:
+            return
+        need = missing[0]
+        does = _VERBS.get(need.permission, "is not known to this package")
+        if need.permission not in _VERBS and ops.signature(need.op) is None:
+            does += f", nor to this TensorFlow {tf.__version__} (the writer had {writer})"
+        enough = tuple(sorted({*(allow or ()), *self.needs}))
+        raise NotAllowedError(
+            f"The op {need.op} in the stage {need.stage} {does}. If you trust the sender, pass allow={enough!r}."
+        )
+
+    def guarded(self, allow: frozenset[str] | None) -> Pipeline:
+        """Returns the pipeline with checks on the names that it computes as it runs; itself if it needs none."""
+        if allow is None or not self._opens_files:
+            return self._pipeline
+        pipeline = self._pipeline.clone()
+        uses = [use for use in paths.find(pipeline, Tracer(pipeline)) if not use.embedded]
+        databases = [use for use in uses if use.node.op in ops.SQL]
+        for needed, stem, function, guarded_uses in (
+            (NETWORK, "without_urls", paths.without_urls, uses),
+            (WRITE_FILES, "read_only_database", paths.read_only_database, databases),
+        ):
+            if needed not in allow and guarded_uses:
+                paths.reroute(pipeline, guarded_uses, paths.add_function(pipeline.library, stem, function()))
+        return pipeline
+
+
+def _effects_of(definition: protos.NodeDef) -> list[str]:
+    op = definition.op
+    if op not in ops.CLASSIFIED:
+        return [op]
+    if op not in _FILE_ATTRS:
+        return [effect for effect in _VERBS if op in ops.BY_EFFECT[effect]]
+    name, harmless, effect = _FILE_ATTRS[op]
+    value = ops.attr(definition, name).s
+    if harmless.match(value):
+        return []
+    path = os.fsdecode(value.removeprefix(b"file://") if op == "PrintV2" else value)
+    return [effect, NETWORK] if _files.is_url(path) else [effect]
+
+
+def _effects_of_use(use: paths.PathUse) -> list[str]:
+    effects = _effects_of(use.node.definition)
+    # A saved dataset's metadata names further files, so it is not confined to its folder.
+    if use.embedded and effects == [READ_FILES] and use.node.op in paths.READING_ONE_FILE:
+        return []
+    if use.node.op in ops.SQL and re.match(rb"\s*select\b", use.node.scalar("query") or b"", re.IGNORECASE):
+        effects = [READ_FILES]
+    return [*effects, NETWORK] if any(map(_files.is_url, use.paths)) else effects

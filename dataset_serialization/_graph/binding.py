@@ -1,0 +1,79 @@
+"""From an audited `Pipeline` to a dataset."""
+
+import tensorflow as tf
+
+from dataset_serialization._graph import emitting, isolation, ops, running, tensors
+from dataset_serialization._graph.pipeline import Node, Pipeline, make
+from dataset_serialization._tensorflow import datasets, protos, runtime, specs
+
+
+class RestoredDataset(datasets.VariantDataset):
+    """A dataset that remembers its parts, so that writing it again copies no tensor through protobuf."""
+
+    def __init__(self, variant: tf.Tensor, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+        super().__init__(variant, pipeline.element_spec)
+
+
+def bind(pipeline: Pipeline, guarded: Pipeline) -> tf.data.Dataset:
+    """Builds `guarded`, which is `pipeline` with the load policy's checks added, or is `pipeline` itself."""
+    if tf.executing_eagerly():
+        return _bind_eagerly(pipeline, guarded)
+    with tf.init_scope():
+        if tf.executing_eagerly():
+            return _bind_eagerly(pipeline, guarded)
+    return _bind_in_graph(pipeline, guarded)
+
+
+def _bind_eagerly(pipeline: Pipeline, guarded: Pipeline) -> tf.data.Dataset:
+    with runtime.on_host():
+        handles = [(node, tf.resource) for node in isolation.created_resources(guarded.root)]
+        variant, *values = running.evaluate(_keeping_alive(guarded), guarded.library, handles)
+    if values:
+        # From now on the tables and variables are what has to be written, not their first contents.
+        for node, value in zip(isolation.created_resources(pipeline.root), values, strict=True):
+            node.become(Node("Const", value=value))
+    return RestoredDataset(variant, pipeline)
+
+
+def _keeping_alive(pipeline: Pipeline) -> Node:
+    """Adds a stage that holds the owners of the embedded files. Iterators outlive the Python object."""
+    if not pipeline.keep_alive:
+        return pipeline.root
+    flat = specs.flat_tensor_specs(pipeline.element_spec)
+    name = f"{next(iter(pipeline.embedded))}_owner"
+    function = pipeline.library[name] = protos.FunctionDef()
+    function.signature.name = name
+    for index, spec in enumerate(flat):
+        function.signature.input_arg.add(name=f"input_{index}", type=spec.dtype.as_datatype_enum)
+        function.signature.output_arg.add(name=f"output_{index}", type=spec.dtype.as_datatype_enum)
+        function.ret[f"output_{index}"] = f"input_{index}"
+    [owner] = pipeline.keep_alive
+    function.signature.input_arg.add(name="owner", type=owner.dtype.as_datatype_enum)
+    inputs = [pipeline.root, Node("Const", value=owner)]
+    stage = make("MapDataset", inputs, Targuments=[owner.dtype], preserve_cardinality=True, **running.structure(flat))
+    stage.definition.attr["f"].func.name = name
+    return stage
+
+
+def _bind_in_graph(pipeline: Pipeline, guarded: Pipeline) -> tf.data.Dataset:
+    with runtime.on_host():
+        graph = self_contained(guarded)
+    # Not a constant: folding one would evaluate the op with no function runtime.
+    serialized = tf.compat.v1.placeholder_with_default(graph, [])
+    with tf.device("/device:CPU:0"):
+        dataset = RestoredDataset(tf.raw_ops.DatasetFromGraph(graph_def=serialized), pipeline)
+    stages = [node for node in pipeline.nodes() if node.op == "OptionsDataset"]
+    # Concatenated messages merge, as the options of successive stages do.
+    datasets.set_graph_options(dataset, b"".join(node.attr("serialized_options").s for node in stages))
+    tf.compat.v1.add_to_collection(("dataset_serialization", "keep_alive"), pipeline.keep_alive)
+    return datasets.as_v1(dataset)
+
+
+def self_contained(pipeline: Pipeline) -> bytes:
+    """Returns the graph with every tensor in it, as `DatasetFromGraph` takes it."""
+    constants = [node for node in pipeline.nodes() if node.op == "Const" and node.value is not None]
+    size = sum(tensors.byte_size(node.value) for node in constants if node.dtype != ops.VARIANT)
+    if size > emitting.MAX_MESSAGE_BYTES:
+        raise emitting.too_large_for_protobuf("The pipeline as one graph")
+    return emitting.serialize_message(emitting.to_graph(pipeline.root, pipeline.library), "The pipeline as one graph")

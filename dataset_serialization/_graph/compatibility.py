@@ -1,0 +1,32 @@
+"""Fits a graph from another version of TensorFlow to this one."""
+
+import tensorflow as tf
+
+from dataset_serialization._errors import SerializationError
+from dataset_serialization._graph import ops
+from dataset_serialization._graph.pipeline import Pipeline
+
+# Attributes that older versions lack, and that change nothing but speed.
+_HINTS = frozenset({"debug_name", "force_synchronous", "grad_a", "grad_b", "grad_x", "grad_y", "use_unbounded_threadpool"})
+
+
+def adapt(pipeline: Pipeline, writer: str) -> None:
+    """Drops the hints that this TensorFlow does not know, and refuses anything else that it lacks."""
+    nodes = pipeline.nodes()
+    for definition in (*(node.definition for node in nodes if node.definition.op), *pipeline.library.inside(nodes)):
+        known = ops.signature(definition.op)
+        if known is None:
+            if definition.op not in pipeline.library:
+                raise _lacking(f"the op {definition.op}", writer)
+            continue
+        for name in [name for name in definition.attr if name not in known.attrs and not name.startswith("_")]:
+            if name not in _HINTS:
+                raise _lacking(f"the attribute {name!r} of the op {definition.op}", writer)
+            del definition.attr[name]
+
+
+def _lacking(what: str, writer: str) -> SerializationError:
+    return SerializationError(
+        f"The pipeline uses {what}, which this TensorFlow {tf.__version__} lacks; the writer had {writer}. Upgrade "
+        'TensorFlow, import the library that defines the op, or ask the sender to pass record="all".'
+    )

@@ -1,0 +1,146 @@
+"""What is known about each op: its effects, and the shape of its signature."""
+
+import dataclasses
+import functools
+import importlib.resources
+import re
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from dataset_serialization._tensorflow import protos, runtime
+
+RESOURCE = tf.resource.as_datatype_enum
+VARIANT = tf.variant.as_datatype_enum
+STRING = tf.string.as_datatype_enum
+
+
+def _read_effects() -> tuple[dict[str, frozenset[str]], dict[str, list[str]]]:
+    sections: dict[str, set[str]] = {}
+    path_inputs = {}
+    text = importlib.resources.files(__package__).joinpath("op_effects.txt").read_text()
+    for word in re.sub(r"#.*", "", text).split():
+        if word.startswith("["):
+            section = sections[word.strip("[]")] = set()
+            continue
+        op, _, inputs = word.partition(":")
+        section.add(op)
+        if inputs:
+            path_inputs[op] = inputs.split(",")
+    return {name: frozenset(ops) for name, ops in sections.items()}, path_inputs
+
+
+BY_EFFECT, PATH_INPUTS = _read_effects()
+CLASSIFIED = frozenset().union(*BY_EFFECT.values())
+COMPUTE, PYTHON, NEVER = BY_EFFECT["compute"], BY_EFFECT["python"], BY_EFFECT["never"]
+
+CACHES = frozenset({"CacheDataset", "CacheDatasetV2"})
+SQL = frozenset({"SqlDataset", "ExperimentalSqlDataset"})
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+MAPS = frozenset({"MapDataset", "ExperimentalMapDataset", "ParallelMapDataset", "ParallelMapDatasetV2"})
+# Stages that yield each element of their input once, in order and unchanged.
+TRANSPARENT = CACHES | {
+    "AssertCardinalityDataset",
+    "MaxIntraOpParallelismDataset",
+    "ModelDataset",
+    "OptionsDataset",
+    "PrefetchDataset",
+    "PrivateThreadPoolDataset",
+}
+SHUFFLES = frozenset({"ShuffleDataset", "ShuffleDatasetV2", "ShuffleDatasetV3"})
+BATCHES = frozenset({"BatchDataset", "BatchDatasetV2", "ParallelBatchDataset"})
+_MUTATION = re.compile(
+    r"Assign.*VariableOp|Resource(Scatter|Apply|SparseApply|StridedSliceAssign|CountUpTo).*"
+    r"|LookupTable(Insert|Remove|Import)V2|Rng.*|Stateful(?!PartitionedCall).*"
+)
+MUTATIONS = frozenset(filter(_MUTATION.fullmatch, COMPUTE))
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """The parts of an `OpDef` that the passes look up for every node."""
+
+    definition: protos.OpDef
+    attrs: frozenset[str]
+    defaults: dict[str, protos.AttrValue]
+    function_attrs: tuple[str, ...]
+    output_type_attrs: frozenset[str]
+    is_stage: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def _signature(op: str) -> Signature:
+    definition = runtime.op_def(op)
+    if definition is None:
+        raise KeyError(op)  # Not cached: a library may register the op later.
+    outputs = definition.output_arg
+    return Signature(
+        definition,
+        frozenset(attr.name for attr in definition.attr),
+        {attr.name: attr.default_value for attr in definition.attr if attr.HasField("default_value")},
+        tuple(attr.name for attr in definition.attr if "func" in attr.type),
+        frozenset(arg.type_attr or arg.type_list_attr for arg in outputs) - {""},
+        bool(re.search(r"Dataset(V\d+)?$", op)) and [arg.type for arg in outputs] == [VARIANT],
+    )
+
+
+def signature(op: str) -> Signature | None:
+    """Returns None for the name of a function, or for an op that this TensorFlow lacks."""
+    try:
+        return _signature(op)
+    except KeyError:
+        return None
+
+
+def argument_spans(arguments: list[protos.OpDef.ArgDef], node: protos.NodeDef) -> Iterator[tuple[str, range]]:
+    """Yields the name of each input or output of an op, with its positions among the node's."""
+    start = 0
+    for argument in arguments:
+        size = 1
+        if argument.number_attr:
+            size = attr(node, argument.number_attr).i
+        elif argument.type_list_attr:
+            size = len(attr(node, argument.type_list_attr).list.type)
+        yield argument.name, range(start, start + size)
+        start += size
+
+
+def input_positions(node: protos.NodeDef, name: str) -> range:
+    """Returns where the input `name` is among the node's inputs; nowhere if its op has none."""
+    known = signature(node.op)
+    return dict(argument_spans(known.definition.input_arg, node)).get(name, range(0)) if known else range(0)
+
+
+def attr(node: protos.NodeDef, name: str) -> protos.AttrValue:
+    """Returns an attribute or its default. Indexing `node.attr` would add a missing one."""
+    if name in node.attr:
+        return node.attr[name]
+    known = signature(node.op)
+    return known.defaults.get(name, _NO_VALUE) if known else _NO_VALUE
+
+
+_NO_VALUE = protos.AttrValue()
+
+
+def stage_name(op: str) -> str:
+    """Returns the name that users know a stage by: `flat_map` for `FlatMapDataset`."""
+    bare = re.sub(r"^(Experimental|Legacy|Parallel)+|Dataset(V\d+)?$", "", op)
+    if bare in _SOURCES:
+        return _SOURCES[bare]
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", bare).lower()
+
+
+_SOURCES = {
+    "CSV": "CsvDataset",
+    "DirectedInterleave": "choose_from_datasets",
+    "FixedLengthRecord": "FixedLengthRecordDataset",
+    "Generator": "from_generator",
+    "List": "from_list",
+    "Options": "with_options",
+    "Sql": "SqlDataset",
+    "TFRecord": "TFRecordDataset",
+    "Tensor": "from_tensors",
+    "TensorSlice": "from_tensor_slices",
+    "TextLine": "TextLineDataset",
+}

@@ -1,0 +1,191 @@
+"""Finding the file names that a pipeline opens, and putting a function between each and its op."""
+
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from dataset_serialization import _files
+from dataset_serialization._graph import ops, tensors
+from dataset_serialization._graph.pipeline import Library, Node, Pipeline, copy_function, make
+from dataset_serialization._graph.tracing import Strings, Tracer
+from dataset_serialization._tensorflow import protos
+
+ABSOLUTE_PATH = "absolute_path"
+EMBEDDED_PATH = "embedded_path"
+FOLDER_VARIABLE = "embedded_folder"  # Plain TensorFlow finds the SavedModel's assets through it.
+# Ops that open the named files and no others.
+READING_ONE_FILE = frozenset(
+    op for op in ops.PATH_INPUTS if re.search("CSV|FixedLength|TextLine|TextFile|^TFRecord|^ReadFile", op)
+)
+_PARAMETER = b"the parameter"
+_BUCKETS = 2**63 - 1
+
+
+@dataclasses.dataclass
+class PathUse:
+    """One input of one op that holds file names.
+
+    Attributes:
+        node: the op, in the pipeline or in a function.
+        position: which of its inputs.
+        function: the function that the op is in, if any.
+        stages: the stages that run the op.
+        embedded: whether it opens only the blob's own copies.
+        names: the names that it is known to open.
+    """
+
+    node: Node
+    position: int
+    function: str | None
+    stages: list[Node]
+    embedded: bool
+    names: Strings
+
+    @property
+    def paths(self) -> list[str]:
+        return list(map(os.fsdecode, self.names.values))
+
+
+def find(pipeline: Pipeline, tracer: Tracer) -> list[PathUse]:
+    return [
+        _describe(pipeline, tracer, node, ops.input_positions(node.definition, name)[0])
+        for node in tracer.nodes()
+        if node.op in ops.PATH_INPUTS and not is_memory_cache(node)
+        for name in ops.PATH_INPUTS[node.op]
+    ]
+
+
+def is_memory_cache(node: Node) -> bool:
+    return node.op in ops.CACHES and _is_empty_string(node.inputs[1])
+
+
+def _is_empty_string(node: Node) -> bool:
+    return node.op == "Const" and node.dtype == ops.STRING and tensors.strings(node.tensor()) == [b""]
+
+
+def _describe(pipeline: Pipeline, tracer: Tracer, node: Node, position: int) -> PathUse:
+    source = node.inputs[position]
+    embedded = source.op in pipeline.embedded
+    if embedded:
+        names = Strings([], complete=True)
+    elif source.op.startswith(ABSOLUTE_PATH) and source.op in pipeline.library:
+        names = tracer.strings(source.inputs[0])
+        folder = _parameter_of(pipeline.library[source.op]).string_val[0]
+        names.values = [name if is_absolute(os.fsdecode(name)) else folder + name for name in names.values]
+    else:
+        names = tracer.strings(source)
+    return PathUse(node, position, tracer.function_of(node), tracer.stages_running(node), embedded, names)
+
+
+def is_absolute(path: str) -> bool:
+    return os.path.isabs(path) or _files.is_url(path)
+
+
+def reroute(pipeline: Pipeline, uses: Iterable[PathUse], function: str) -> None:
+    """Passes the names of each use through a function of the pipeline's library."""
+    output = pipeline.library[function].signature.output_arg[0].name
+    for use in uses:
+        if use.function is None:
+            use.node.inputs[use.position] = make(function, [use.node.inputs[use.position]])
+            continue
+        definition = use.node.definition
+        name = f"{definition.name}/{function}_{use.position}"
+        pipeline.library[use.function].node_def.add(name=name, op=function, input=[definition.input[use.position]])
+        definition.input[use.position] = f"{name}:{output}:0"
+
+
+def add_function(library: Library, stem: str, function: protos.FunctionDef) -> str:
+    """Adds a function under a free name that begins with `stem`, and returns the name."""
+    name = function.signature.name = next(f"{stem}_{n}" for n in range(len(library) + 1) if f"{stem}_{n}" not in library)
+    library[name] = function
+    return name
+
+
+def named_like(function: protos.FunctionDef, other: protos.FunctionDef) -> protos.FunctionDef:
+    """Gives a function the names by which the callers of `other` know it and its one output."""
+    [output], [other_output] = function.signature.output_arg, other.signature.output_arg
+    function.ret[other_output.name] = function.ret.pop(output.name)
+    function.signature.name, output.name = other.signature.name, other_output.name
+    return function
+
+
+def copy_names(paths: Sequence[str]) -> list[str]:
+    """Returns the name of each path's embedded copy. The graph computes the same, and so needs no table."""
+    return [name.decode() for name in _hashed(tf.constant(list(map(os.fsencode, paths)), tf.string)).numpy()]
+
+
+def _hashed(path: tf.Tensor) -> tf.Tensor:
+    return tf.strings.as_string(tf.strings.to_hash_bucket_fast(path, _BUCKETS))
+
+
+def in_folder(folder: str) -> protos.FunctionDef:
+    """A function from a path to its embedded copy in `folder`."""
+    return _with_parameter(_in_folder, os.path.join(folder, ""))
+
+
+def in_assets(subfolder: str) -> protos.FunctionDef:
+    """A function from a path to its embedded copy among the SavedModel's assets."""
+    return _with_parameter(_in_assets, f"/{subfolder}/")
+
+
+def made_absolute(folder: str) -> protos.FunctionDef:
+    """A function that puts `folder` before a relative path."""
+    return _with_parameter(_made_absolute, os.path.join(folder, ""))
+
+
+def without_urls() -> protos.FunctionDef:
+    """A function that turns a URL into a path that cannot exist, and that says why."""
+    return copy_function(_traced(_without_urls))
+
+
+def read_only_database() -> protos.FunctionDef:
+    """A function from a path to a SQLite URI that neither changes nor creates the file."""
+    return copy_function(_traced(_read_only_database))
+
+
+def _in_folder(path: tf.Tensor) -> tf.Tensor:
+    return tf.strings.join([_PARAMETER, _hashed(path)])
+
+
+def _in_assets(path: tf.Tensor) -> tf.Tensor:
+    variable = tf.raw_ops.VarHandleOp(dtype=tf.string, shape=[], shared_name=FOLDER_VARIABLE)
+    return tf.strings.join([tf.raw_ops.ReadVariableOp(resource=variable, dtype=tf.string), _in_folder(path)])
+
+
+def _made_absolute(path: tf.Tensor) -> tf.Tensor:
+    unchanged = tf.equal(tf.strings.regex_replace(path, rf"^/|^[a-zA-Z]:[/\\]|{_files.URL_PATTERN}", ""), path)
+    is_relative = tf.logical_and(unchanged, tf.not_equal(path, ""))
+    return tf.where(is_relative, tf.strings.join([_PARAMETER, path]), path)
+
+
+def _without_urls(path: tf.Tensor) -> tf.Tensor:
+    return tf.strings.regex_replace(path, r"^([^/]+):/(/)", r'/dev/null/pass allow=("network",) to open \1:\2')
+
+
+def _read_only_database(path: tf.Tensor) -> tf.Tensor:
+    for character in "%?#/":
+        path = tf.strings.regex_replace(path, f"[{character}]", f"%{ord(character):02X}")
+    return tf.strings.join(["file:", path, "?mode=ro"])
+
+
+@functools.cache
+def _traced(python: Callable[[tf.Tensor], tf.Tensor]) -> protos.FunctionDef:
+    return tf.function(python, autograph=False).get_concrete_function(tf.TensorSpec(None, tf.string)).function_def
+
+
+def _with_parameter(python: Callable[[tf.Tensor], tf.Tensor], text: str) -> protos.FunctionDef:
+    function = copy_function(_traced(python))
+    _parameter_of(function).string_val[0] = os.fsencode(text)
+    return function
+
+
+def _parameter_of(function: protos.FunctionDef) -> Any:
+    """The tensor of the first constant that is joined to a string; the writer renames every node."""
+    join = next(definition for definition in function.node_def if definition.op == "StringJoin")
+    name = join.input[0].partition(":")[0]
+    return next(definition for definition in function.node_def if definition.name == name).attr["value"].tensor

@@ -1,0 +1,256 @@
+"""The value that every pass works on: a graph of nodes, its functions, its tensors and its files."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from dataset_serialization._graph import ops, tensors
+from dataset_serialization._tensorflow import protos
+
+# Nodes that are not ops. No op has a space in its name.
+ARGUMENT = "function argument"
+OUTPUT = "later output"  # Any output but the first of its one input.
+OPAQUE = "opaque dataset"  # A dataset that TensorFlow cannot write as a graph.
+
+
+class Node:
+    """An op and its inputs.
+
+    Attributes:
+        definition: holds the attributes. Its name and its inputs mean nothing. Copies of a node share it.
+        value: the node's output in this process, where that is at hand. It is all that some constants have.
+        spec: the element spec of a stage, where it is known.
+        index: the position of an `ARGUMENT` or an `OUTPUT`.
+    """
+
+    __slots__ = ("controls", "definition", "index", "inputs", "op", "spec", "value")
+
+    def __init__(
+        self,
+        op: str,
+        inputs: Sequence["Node"] = (),
+        definition: protos.NodeDef | None = None,
+        value: tf.Tensor | None = None,
+        index: int = 0,
+    ) -> None:
+        self.op = op
+        self.inputs = list(inputs)
+        self.controls: Sequence[Node] = ()
+        self.definition = _NO_ATTRIBUTES if definition is None else definition
+        self.value = value
+        self.spec: Any = None
+        self.index = index
+
+    def become(self, other: "Node") -> None:
+        """Takes the place of `other`'s contents, so that every consumer of this node sees them."""
+        for name in self.__slots__:
+            setattr(self, name, getattr(other, name))
+        self.inputs = list(other.inputs)
+
+    def copy(self) -> "Node":
+        twin = Node(self.op)
+        twin.become(self)
+        return twin
+
+    @property
+    def is_stage(self) -> bool:
+        known = ops.signature(self.op)
+        return known.is_stage if known else self.op == OPAQUE
+
+    @property
+    def dtype(self) -> int:
+        """The type of a constant, as a `DataType` number."""
+        return self.attr("value").tensor.dtype if self.value is None else self.value.dtype.as_datatype_enum
+
+    def attr(self, name: str) -> protos.AttrValue:
+        return ops.attr(self.definition, name)
+
+    def input(self, name: str) -> "Node | None":
+        positions = ops.input_positions(self.definition, name)
+        return self.inputs[positions[0]] if positions else None
+
+    def set_input(self, name: str, node: "Node") -> None:
+        self.inputs[ops.input_positions(self.definition, name)[0]] = node
+
+    def tensor(self) -> tf.Tensor:
+        """Returns the value of a constant."""
+        return tensors.from_proto(self.attr("value").tensor) if self.value is None else self.value
+
+    def scalar(self, name: str) -> Any:
+        """Returns the input `name` as a Python value, or None if it is not a constant."""
+        source = self.input(name)
+        return source.tensor().numpy() if source and source.op == "Const" else None
+
+
+_NO_ATTRIBUTES = protos.NodeDef()
+
+
+def constant(value: Any, dtype: tf.DType | None = None) -> Node:
+    return Node("Const", value=tf.convert_to_tensor(value, dtype))
+
+
+def make(op: str, inputs: Sequence[Node] = (), **attrs: Any) -> Node:
+    definition = protos.NodeDef(op=op)
+    for name, value in attrs.items():
+        set_attr(definition.attr[name], value)
+    return Node(op, inputs, definition)
+
+
+def set_attr(attr: protos.AttrValue, value: Any) -> None:
+    """Takes a scalar, a dtype, a shape, a list of dtypes or of shapes, or an `AttrValue`."""
+    if isinstance(value, bool):
+        attr.b = value
+    elif isinstance(value, int):
+        attr.i = value
+    elif isinstance(value, (str, bytes)):
+        attr.s = tf.compat.as_bytes(value)
+    elif isinstance(value, tf.DType):
+        attr.type = value.as_datatype_enum
+    elif isinstance(value, tf.TensorShape):
+        attr.shape.CopyFrom(value.as_proto())
+    elif isinstance(value, protos.AttrValue):
+        attr.CopyFrom(value)
+    elif value and isinstance(value[0], tf.TensorShape):
+        attr.list.shape.extend([shape.as_proto() for shape in value])
+    else:
+        attr.list.SetInParent()
+        attr.list.type.extend([dtype.as_datatype_enum for dtype in value])
+
+
+def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
+    """Returns `roots` and all that they depend on, inputs first, without looking behind a `stop`."""
+    order: list[Node] = []
+    finished: dict[Node, bool] = {}
+    # Not recursive: a pipeline may have thousands of stages.
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        node, expanded = pending.pop()
+        if expanded:
+            finished[node] = True
+            order.append(node)
+        elif node not in finished:
+            finished[node] = False
+            pending.append((node, True))
+            if not (stop and stop(node)):
+                pending += [(source, False) for source in reversed((*node.inputs, *node.controls))]
+        elif not finished[node]:
+            raise ValueError("the graph has a cycle")
+    return order
+
+
+def copy_nodes(root: Node) -> Node:
+    twins: dict[Node, Node] = {}
+    for node in in_order([root]):
+        twin = twins[node] = node.copy()
+        twin.inputs = [twins[source] for source in node.inputs]
+        twin.controls = [twins[source] for source in node.controls]
+    return twins[root]
+
+
+def function_references(definition: protos.NodeDef) -> Iterator[Any]:
+    """Yields each message in the node's attributes that names a function."""
+    known = ops.signature(definition.op)
+    for name in known.function_attrs if known else sorted(definition.attr):
+        value = ops.attr(definition, name)
+        if value.HasField("func"):
+            yield value.func
+        else:
+            yield from value.list.func
+
+
+class Library(dict[str, protos.FunctionDef]):
+    """Functions by name."""
+
+    def called_by(self, definition: protos.NodeDef) -> list[str]:
+        names = [reference.name for reference in function_references(definition)]
+        return [definition.op, *names] if definition.op in self else names
+
+    def reachable(self, nodes: Iterable[Node]) -> list[str]:
+        """Returns the functions that `nodes` call, however indirectly, in the order of their first mention."""
+        found = {name: None for node in nodes if node.definition.op for name in self.called_by(node.definition)}
+        names = list(found)
+        for name in names:
+            for definition in self[name].node_def:
+                for callee in self.called_by(definition):
+                    if callee not in found:
+                        found[callee] = None
+                        names.append(callee)
+        return names
+
+    def inside(self, nodes: Iterable[Node]) -> Iterator[protos.NodeDef]:
+        """Yields every node in the functions that `nodes` call."""
+        for name in self.reachable(nodes):
+            yield from self[name].node_def
+
+    def clone(self) -> "Library":
+        return Library({name: copy_function(function) for name, function in self.items()})
+
+
+def copy_function(function: protos.FunctionDef) -> protos.FunctionDef:
+    twin = protos.FunctionDef()
+    twin.CopyFrom(function)
+    return twin
+
+
+@dataclasses.dataclass(frozen=True)
+class File:
+    """A file that a pipeline reads.
+
+    Attributes:
+        path: the name under which the pipeline opens it, or opens the folder that it is in.
+        size: None if the file was missing.
+        inside: its place in that folder, or "".
+        source: where the contents of an embedded file are now.
+    """
+
+    path: str
+    size: int | None
+    inside: str = ""
+    source: str = ""
+
+
+@dataclasses.dataclass
+class Pipeline:
+    """A dataset as a graph.
+
+    Attributes:
+        root: the last stage.
+        element_spec: the containers and specs of the root's elements.
+        embedded: the files that travel, by the function that maps their paths to their copies.
+        outside_files: the known files that do not travel.
+        reads_outside_files: whether it reads any file that does not travel, known or not.
+        recorded: the stages whose output was stored in their place.
+        keep_alive: tensors that own the folders of embedded files.
+    """
+
+    root: Node
+    library: Library
+    element_spec: Any = None
+    embedded: dict[str, list[File]] = dataclasses.field(default_factory=dict)
+    outside_files: list[File] = dataclasses.field(default_factory=list)
+    reads_outside_files: bool = False
+    recorded: list[str] = dataclasses.field(default_factory=list)
+    keep_alive: list[tf.Tensor] = dataclasses.field(default_factory=list)
+
+    def nodes(self) -> list[Node]:
+        return in_order([self.root])
+
+    def op_names(self) -> set[str]:
+        nodes = self.nodes()
+        return {node.op for node in nodes} | {definition.op for definition in self.library.inside(nodes)}
+
+    def clone(self) -> "Pipeline":
+        return dataclasses.replace(self, root=copy_nodes(self.root), library=self.library.clone())
+
+    def stage_name(self, node: Node) -> str:
+        """Returns the name that users know a stage by, with the one that they gave it."""
+        if node.op == OPAQUE:
+            return node.definition.name
+        name = ops.stage_name(node.op)
+        if name == "flat_map" and node.inputs[0].op == "TensorDataset":
+            body = self.library[node.attr("f").func.name].node_def
+            name = "from_generator" if any(inner.op == "GeneratorDataset" for inner in body) else name
+        given = protos.DatasetMetadata.FromString(node.attr("metadata").s).name.decode(errors="replace")
+        return f"{name} {given!r}" if given and ":" not in given else name

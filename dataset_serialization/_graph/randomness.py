@@ -1,0 +1,67 @@
+"""Which nodes draw random numbers, and from which seeds."""
+
+import functools
+
+from dataset_serialization._graph import ops, parsing
+from dataset_serialization._graph.pipeline import Library, Node, Pipeline
+
+# For each stage that has seeds: the attribute that makes it draw anew on every pass, if it has a choice.
+SEEDED_STAGES = {
+    "ExperimentalRandomDataset": None,
+    "GlobalShuffleDataset": "reshuffle_each_iteration",
+    "RandomDataset": None,
+    "RandomDatasetV2": "rerandomize_each_iteration",
+    "SamplingDataset": None,
+    "ShuffleAndRepeatDataset": "reshuffle_each_iteration",
+    "ShuffleAndRepeatDatasetV2": "reshuffle_each_iteration",
+    "ShuffleDataset": "reshuffle_each_iteration",
+    "ShuffleDatasetV3": "reshuffle_each_iteration",
+}
+_UNSEEDABLE = frozenset({"NonDeterministicInts", "ShuffleDatasetV2", "Timestamp"})
+
+
+@functools.lru_cache(maxsize=4096)
+def is_random(op: str) -> bool:
+    known = ops.signature(op)
+    has_seeds = known is not None and known.definition.is_stateful and "seed2" in known.attrs
+    return has_seeds or op in SEEDED_STAGES or op in _UNSEEDABLE
+
+
+def seeds(node: Node) -> tuple[int | None, int | None]:
+    """Returns None for a seed that is computed."""
+    if node.op in SEEDED_STAGES:
+        return node.scalar("seed"), node.scalar("seed2")
+    return node.attr("seed").i, node.attr("seed2").i
+
+
+def is_unseeded(node: Node) -> bool:
+    return is_random(node.op) and seeds(node) == (0, 0)
+
+
+def draws_anew(stage: Node) -> bool:
+    """Whether the stage itself gives another order or other numbers on each pass."""
+    if stage.op == "SamplingDataset":
+        return is_unseeded(stage)
+    choice = SEEDED_STAGES.get(stage.op)
+    return stage.op in _UNSEEDABLE or bool(choice and stage.attr(choice).b)
+
+
+def is_open_stream(stage: Node) -> bool:
+    """Whether this is an unseeded `Dataset.random`, which draws once for each pipeline that it is part of."""
+    return stage.op in ("RandomDataset", "ExperimentalRandomDataset") and is_unseeded(stage)
+
+
+def varies(stage: Node, library: Library) -> bool:
+    """Whether two passes over the same input can differ."""
+    inner = (definition.op for definition in library.inside([stage]))
+    return draws_anew(stage) or any(is_random(op) or op in ops.MUTATIONS for op in inner)
+
+
+def unseeded_ops(pipeline: Pipeline) -> list[str]:
+    """Returns the ops that make two loads of the pipeline differ."""
+    nodes = pipeline.nodes()
+    for name in pipeline.library.reachable(nodes):
+        function = pipeline.library[name]
+        if any(is_random(definition.op) for definition in function.node_def):
+            nodes += parsing.parse_function(function, pipeline.library).nodes
+    return sorted({node.op for node in nodes if is_unseeded(node)})

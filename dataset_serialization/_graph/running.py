@@ -1,0 +1,126 @@
+"""Evaluating nodes in this process, and reading the datasets that come out."""
+
+import functools
+import secrets
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from dataset_serialization._graph import emitting, ops
+from dataset_serialization._graph.pipeline import OUTPUT, Library, Node, copy_nodes, in_order, make
+from dataset_serialization._tensorflow import protos
+
+# `DatasetFromGraph` takes no arguments, so tensors reach the graph through a variable, for the length of one call.
+_BOX_NAME = f"dataset_serialization_{secrets.token_hex(8)}"
+_box_lock = threading.RLock()
+_SCALAR, _UNKNOWN = tf.TensorShape([]), tf.TensorShape(None)
+
+
+@functools.cache
+def _builder(boxed: bool) -> Any:
+    """`DatasetFromGraph` in a function. Called eagerly it has no cached kernel, and takes several times as long."""
+
+    def build(graph: tf.Tensor, contents: tf.Tensor | None = None) -> tf.Tensor:
+        if contents is None:
+            return tf.raw_ops.DatasetFromGraph(graph_def=graph)
+        box = tf.raw_ops.VarHandleOp(dtype=tf.variant, shape=[], shared_name=_BOX_NAME)
+        with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=box, value=contents)]):
+            result = tf.raw_ops.DatasetFromGraph(graph_def=graph)
+        with tf.control_dependencies([result]):
+            emptied = tf.raw_ops.DestroyResourceOp(resource=box)
+        with tf.control_dependencies([emptied]):
+            return tf.identity(result)
+
+    signature = [tf.TensorSpec([], tf.string), tf.TensorSpec([], tf.variant)]
+    return tf.function(build, autograph=False).get_concrete_function(*signature[: 1 + boxed])
+
+
+def evaluate(root: Node, library: Library, others: Sequence[tuple[Node, tf.DType]] = ()) -> list[tf.Tensor]:
+    """Returns the variant `root`, then the `others`. A node that has a value is not run, and is not copied."""
+    if others:
+        types = [tf.variant, *(dtype for _, dtype in others)]
+        bundle = make("OptionalFromValue", [root, *(node for node, _ in others)], Toutput_types=types)
+        [packed] = evaluate(bundle, library)
+        return tf.raw_ops.OptionalGetValue(optional=packed, output_types=types, output_shapes=[None] * len(types))
+    if root.value is not None:
+        return [root.value]
+    values = []
+    if any(node.value is not None for node in in_order([root], _has_value)):
+        root = copy_nodes(root)
+        values = _read_from_box([node for node in in_order([root], _has_value) if node.value is not None])
+    graph = tf.constant(emitting.serialize_message(emitting.to_graph(root, library), "The graph"))
+    if not values:
+        return [_builder(False)(graph)]
+    with _box_lock:
+        return [_builder(True)(graph, tf.raw_ops.OptionalFromValue(components=values))]
+
+
+def _has_value(node: Node) -> bool:
+    return node.value is not None
+
+
+def _read_from_box(nodes: list[Node]) -> list[tf.Tensor]:
+    values: list[Any] = [node.value for node in nodes]
+    box = make("VarHandleOp", dtype=tf.variant, shape=_SCALAR, shared_name=_BOX_NAME)
+    contents = make("ReadVariableOp", [box], dtype=tf.variant)
+    types = [value.dtype for value in values]
+    opened = make("OptionalGetValue", [contents], output_types=types, output_shapes=[_UNKNOWN] * len(types))
+    for index, node in enumerate(nodes):
+        node.become(Node(OUTPUT, [opened], index=index))
+    return values
+
+
+def variant_of(stage: Node, library: Library) -> tf.Tensor:
+    return evaluate(stage, library)[0]
+
+
+def cardinality(variant: tf.Tensor) -> int:
+    return int(tf.raw_ops.DatasetCardinality(input_dataset=variant))
+
+
+def flat_specs(stage: Node) -> list[tf.TensorSpec]:
+    """Returns the tensors of a stage's elements, as its attributes declare them; none if they do not."""
+    types = stage.attr("output_types").list.type or stage.attr("Toutput_types").list.type
+    shapes = stage.attr("output_shapes").list.shape
+    if stage.op.startswith(("TextLine", "TFRecord", "FixedLengthRecord", "MatchingFiles")):
+        types, shapes = [ops.STRING], [[]]
+    if len(types) != len(shapes):
+        return []
+    return [tf.TensorSpec(tf.TensorShape(shape), dtype) for dtype, shape in zip(types, shapes, strict=True)]
+
+
+def structure(flat: Sequence[tf.TensorSpec]) -> dict[str, list[Any]]:
+    return {"output_types": [spec.dtype for spec in flat], "output_shapes": [spec.shape for spec in flat]}
+
+
+def with_options(variant: tf.Tensor, options: protos.DatasetOptions) -> tf.Tensor:
+    # The op does not use its declared structure.
+    declared = structure([tf.TensorSpec([], tf.int64)])
+    return tf.raw_ops.OptionsDataset(input_dataset=variant, serialized_options=options.SerializeToString(), **declared)
+
+
+def without_lookahead(variant: tf.Tensor) -> tf.Tensor:
+    """Stops tf.data from adding stages that would run ahead of the consumer."""
+    options = protos.DatasetOptions(warm_start=False)
+    options.autotune_options.enabled = False
+    options.optimization_options.apply_default_optimizations = False
+    options.optimization_options.inject_prefetch = False
+    return with_options(variant, options)
+
+
+def new_iterator(variant: tf.Tensor, flat: Sequence[tf.TensorSpec]) -> tf.Tensor:
+    iterator = tf.raw_ops.AnonymousIteratorV3(**structure(flat))
+    tf.raw_ops.MakeIterator(dataset=variant, iterator=iterator)
+    return iterator
+
+
+def elements(variant: tf.Tensor, flat: Sequence[tf.TensorSpec]) -> Iterator[list[tf.Tensor]]:
+    """Yields each element as its flat tensors."""
+    iterator, declared = new_iterator(variant, flat), structure(flat)
+    while True:
+        try:
+            yield tf.raw_ops.IteratorGetNext(iterator=iterator, **declared)
+        except tf.errors.OutOfRangeError:
+            return

@@ -1,0 +1,129 @@
+"""Capture through `DatasetToGraphV2`, for stages that do not show their op call and for `tf.compat.v1` graphs."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from dataset_serialization._errors import SerializationError
+from dataset_serialization._graph import emitting, isolation, ops, parsing, running
+from dataset_serialization._graph.pipeline import OPAQUE, Node, Pipeline, in_order
+from dataset_serialization._tensorflow import protos, runtime
+
+_IGNORE_EXTERNAL_STATE = 1
+COPY_MARK = "copy"  # The name of a constant that holds a copy of one of the sender's tables or variables.
+
+
+def _write(variant: tf.Tensor) -> tf.Tensor:
+    # The dataset's own options override the op's policy, so a last stage overrides them in turn.
+    lenient = running.with_options(variant, protos.DatasetOptions(external_state_policy=_IGNORE_EXTERNAL_STATE))
+    return tf.raw_ops.DatasetToGraphV2(input_dataset=lenient, external_state_policy=_IGNORE_EXTERNAL_STATE)
+
+
+def _parse(data: bytes, name: str) -> Pipeline:
+    if not data:  # TensorFlow reports no error.
+        raise emitting.too_large_for_protobuf(f"The stage {name}, with all that comes before it,")
+    pipeline = parsing.parse_graph(protos.GraphDef.FromString(data))
+    pipeline.root = pipeline.root.inputs[0]
+    return pipeline
+
+
+def last_node(variant: tf.Tensor) -> protos.NodeDef | None:
+    """Returns the node of a dataset's last stage, if TensorFlow can write it."""
+    try:
+        return _parse(_write(variant).numpy(), "").root.definition
+    except tf.errors.OpError:
+        return None
+
+
+def _write_in_session(variant: tf.Tensor) -> bytes:
+    graph = variant.graph
+    if graph.building_function:
+        raise SerializationError(
+            "The dataset was made inside a tf.function, so it has no value yet. Return it and serialize the result."
+        )
+    if graph.finalized:
+        raise SerializationError("The dataset's tf.Graph is finalized. Serialize the dataset before finalize().")
+    current = tf.compat.v1.get_default_session()
+    with graph.as_default():
+        written = _write(variant)
+        try:
+            if current is not None and current.graph is graph:
+                return current.run(written)
+            with tf.compat.v1.Session(graph=graph) as session:
+                session.run(graph.get_collection(tf.compat.v1.GraphKeys.TABLE_INITIALIZERS))
+                data = session.run(written)
+        except tf.errors.OpError as error:
+            raise SerializationError(f"{_NEEDS_SESSION} TensorFlow says: {error.message}") from error
+    if any(node.op.startswith("Mutable") for node in protos.GraphDef.FromString(data).node):
+        raise SerializationError(_NEEDS_SESSION)
+    return data
+
+
+_NEEDS_SESSION = (
+    "The dataset depends on placeholders, variables or mutable tables of its tf.Graph. Replace placeholders with "
+    "values, and serialize inside `with session.as_default():` for a session in which the rest is initialized."
+)
+
+
+class Merger:
+    """Adds whole graphs to a pipeline. A stage that TensorFlow wrote more than once becomes one node again."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._stages: dict[Any, Node] = {}
+
+    def add(self, variant: tf.Tensor, name: str) -> Node:
+        if not runtime.is_eager(variant):
+            graph = _parse(_write_in_session(variant), name)
+            _refuse_session_handles(graph)
+        else:
+            try:
+                graph = _parse(_write(variant).numpy(), name)
+            except tf.errors.OpError:
+                return Node(OPAQUE, definition=protos.NodeDef(name=name), value=variant)
+        self._pipeline.library.update(graph.library)
+        root = self._merge(graph.root)
+        self._copy_resources(root)
+        return root
+
+    def _merge(self, root: Node) -> Node:
+        merged: dict[Node, Node] = {}
+        for node in in_order([root]):
+            node.inputs = [merged[source] for source in node.inputs]
+            merged[node] = self._stages.setdefault(_identity(node), node) if node.is_stage else node
+        return merged[root]
+
+    def _copy_resources(self, root: Node) -> None:
+        handles = isolation.created_resources(root)
+        if not handles:
+            return
+        for node in in_order(handles):
+            isolation.make_anonymous(node)
+        nothing = Node("OptionalNone", definition=protos.NodeDef(op="OptionalNone"))
+        try:
+            _, *values = running.evaluate(nothing, self._pipeline.library, [(node, tf.resource) for node in handles])
+        except tf.errors.OpError as error:
+            raise SerializationError(f"A table of the pipeline cannot be copied: {error.message}") from error
+        for node, value in zip(handles, values, strict=True):
+            node.become(Node("Const", definition=protos.NodeDef(name=COPY_MARK), value=value))
+
+
+def _identity(stage: Node) -> Any:
+    """TensorFlow numbers each stage that the user did not name, so equal keys mean one stage."""
+    name = protos.DatasetMetadata.FromString(stage.attr("metadata").s).name
+    if b":" in name:
+        return name
+    attrs = tuple((key, stage.attr(key).SerializeToString(deterministic=True)) for key in sorted(stage.definition.attr))
+    inputs = tuple(source.attr("value").SerializeToString() if source.op == "Const" else source for source in stage.inputs)
+    # Two unseeded sources are written alike, and differ.
+    return stage if "Random" in stage.op else (stage.op, attrs, inputs)
+
+
+def _refuse_session_handles(graph: Pipeline) -> None:
+    for stage in graph.nodes():
+        own = isolation.own_state_input(stage)
+        if any(s.op == "Const" and s.dtype == ops.RESOURCE and s is not own for s in stage.inputs):
+            raise SerializationError(
+                f"The stage {graph.stage_name(stage)} uses a DenseHashTable or an iterator that exists only in a "
+                "session. Use a StaticHashTable or a MutableHashTable, or build the dataset in eager mode."
+            )

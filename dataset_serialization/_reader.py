@@ -1,0 +1,199 @@
+"""The way up: bytes -> archive (verify) -> audit -> bind -> coerce -> dataset. Every way in passes through here."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from dataset_serialization import _files
+from dataset_serialization._archive import file_members, foreign, limits, manifest, saved_model, tensor_members
+from dataset_serialization._archive.manifest import Manifest
+from dataset_serialization._archive.zip_reader import Archive
+from dataset_serialization._errors import CorruptDataError, SerializationError, parsing
+from dataset_serialization._graph import binding, compatibility, emitting, isolation, nested_graphs, running
+from dataset_serialization._graph import parsing as graph_parsing
+from dataset_serialization._graph.audit import Audit
+from dataset_serialization._graph.pipeline import ARGUMENT, Node, Pipeline
+from dataset_serialization._options import DEFAULT_ALLOW, permissions
+from dataset_serialization._structure import codec, coercion
+from dataset_serialization._tensorflow import protos, runtime, specs
+
+Allow = frozenset[str] | None  # None grants all that can be granted.
+
+
+def deserialize_dataset(
+    serialized_bytes: _files.Buffer, *, element_spec: Any = None, allow: Iterable[str] = DEFAULT_ALLOW
+) -> tf.data.Dataset:
+    """Returns the dataset in a blob from `serialize_dataset`, or from TensorFlow Federated 0.13.1.
+
+    Args:
+        serialized_bytes: the blob. The dataset keeps no reference to it.
+        element_spec: containers to use in place of the recorded ones; see `coerce_dataset_elements`.
+        allow: what the pipeline may do besides computing: any of "read_files", "write_files", "network", or the
+            name of an op that the package does not know.
+
+    Raises:
+        CorruptDataError: the bytes are damaged, or are not a blob.
+        NotAllowedError: the pipeline needs more than `allow` grants. Nothing has run.
+        SerializationError: the format is too new, or an op or a class of the elements is not loaded.
+    """
+    if not isinstance(serialized_bytes, (bytes, bytearray, memoryview)):
+        raise TypeError(
+            f"serialized_bytes must be bytes, a bytearray or a memoryview, not {type(serialized_bytes).__name__}. "
+            "For a path, call load_dataset."
+        )
+    return read_dataset(serialized_bytes, element_spec=element_spec, allow=permissions(allow))
+
+
+def load_dataset(path: _files.Path, *, element_spec: Any = None, allow: Iterable[str] = DEFAULT_ALLOW) -> tf.data.Dataset:
+    """Returns the dataset in a file or at a `tf.io.gfile` URL, with the options of `deserialize_dataset`.
+
+    The dataset does not depend on the file afterwards.
+    """
+    granted = permissions(allow)
+    with _files.open_for_reading(_files.as_text(path)) as file:
+        return read_dataset(file, element_spec=element_spec, allow=granted)
+
+
+@dataclasses.dataclass
+class Contents:
+    """A blob's small members, parsed.
+
+    Attributes:
+        large: the nodes that stand for the tensors beside the graph.
+    """
+
+    archive: Archive
+    manifest: Manifest
+    pipeline: Pipeline
+    large: list[Node]
+
+    @property
+    def writer(self) -> str:
+        return f"TensorFlow {self.manifest.writer.get('tensorflow', 'of an unknown version')}"
+
+
+def read_contents(file: Any, known: Sequence[type] = (), stand_ins: bool = True) -> Contents:
+    """Takes a buffer or a binary file."""
+    archive = Archive(file)
+    described = _own_manifest(archive)
+    data = archive.read(saved_model.NAME, emitting.MAX_MESSAGE_BYTES)
+    with parsing("the blob's graph"):
+        if described is None:
+            large: list[Node] = []
+            described, pipeline = foreign.decode(data)
+        else:
+            large = [Node(ARGUMENT) for _ in described.tensors]
+            main, library = saved_model.decode(data)
+            [root] = graph_parsing.parse_function(main, library, large).results
+            pipeline = Pipeline(root, library, embedded={name: [] for name in described.path_functions})
+        pipeline.recorded = list(described.recorded)
+        pipeline.element_spec = codec.decode(described.element_spec, stand_ins=stand_ins, known=known)
+        isolation.isolate(pipeline)
+        if pipeline.embedded:
+            with runtime.on_host():
+                file_members.point_at("/dev/null", pipeline)
+    return Contents(archive, described, pipeline, large)
+
+
+def _own_manifest(archive: Archive) -> Manifest | None:
+    if manifest.NAME not in archive.members:
+        return None
+    return manifest.parse(archive.read(manifest.NAME, limits.MAX_MANIFEST_BYTES))
+
+
+def read_manifest(file: Any) -> Manifest:
+    return _own_manifest(Archive(file)) or read_contents(file).manifest
+
+
+def read_dataset(file: Any, *, element_spec: Any = None, allow: Allow, known: Sequence[type] = ()) -> tf.data.Dataset:
+    contents = read_contents(file, known, stand_ins=element_spec is not None)
+    with runtime.on_host():
+        guarded = _load(contents, allow, unpack=True)
+    file_members.warn_about_outside(contents.manifest.files)
+    dataset = _bind(contents.pipeline, guarded, contents.writer)
+    return dataset if element_spec is None else coercion.coerce_dataset_elements(dataset, element_spec)
+
+
+def verify(file: Any, allow: Allow) -> None:
+    """Checks every checksum and the audit. It runs nothing and writes nothing."""
+    with runtime.on_host():
+        _load(read_contents(file), allow, unpack=False)
+
+
+def self_contained_graph(file: Any, allow: Allow) -> bytes:
+    """Returns the verified and audited graph with every tensor in it, as `DatasetFromGraph` takes it."""
+    contents = read_contents(file)
+    if contents.pipeline.embedded:
+        raise SerializationError('One graph cannot hold embedded files. Write the dataset with record="all" instead.')
+    with runtime.on_host():
+        return binding.self_contained(_load(contents, allow, unpack=False))
+
+
+def read_graph(graph_def: bytes, element_spec: Any, *, allow: Allow) -> tf.data.Dataset:
+    """Returns the dataset of a graph that `DatasetToGraphV2` wrote."""
+    with runtime.on_host():
+        with parsing("the graph"):
+            graph = protos.GraphDef.FromString(graph_def)
+            pipeline = graph_parsing.parse_graph(graph)
+            pipeline.element_spec = element_spec
+            isolation.isolate(pipeline)
+        writer = f"graph version {graph.versions.producer}"
+        guarded = _approve(pipeline, allow, writer).guarded(allow)
+    return _bind(pipeline, guarded, writer)
+
+
+def _load(contents: Contents, allow: Allow, unpack: bool) -> Pipeline:
+    """Checks the rest of the blob and audits it. Returns the pipeline to bind."""
+    archive, pipeline = contents.archive, contents.pipeline
+    tensors = [tensor_members.read(archive, *numbered) for numbered in enumerate(contents.manifest.tensors)]
+    placed = file_members.check_present(archive, contents.manifest.files)
+    archive.check_the_rest()
+    with parsing("the blob's tensors"):
+        for node, tensor in zip(contents.large, tensors, strict=True):
+            node.become(Node("Const", value=tensor()))
+    audit = _approve(pipeline, allow, contents.writer)
+    if unpack and pipeline.embedded:
+        file_members.unpack(archive, placed, pipeline)
+    return audit.guarded(allow)
+
+
+def audit_of(pipeline: Pipeline) -> Audit:
+    with parsing("the graph"):
+        if nested_graphs.OP in pipeline.op_names():
+            nested_graphs.inline(pipeline)
+        return Audit(pipeline)
+
+
+def _approve(pipeline: Pipeline, allow: Allow, writer: str) -> Audit:
+    audit = audit_of(pipeline)
+    audit.check(allow, writer)
+    compatibility.adapt(pipeline, writer)
+    with parsing("the element spec"):
+        _check_spec(pipeline)
+    return audit
+
+
+def _check_spec(pipeline: Pipeline) -> None:
+    """TensorFlow would notice a wrong spec only on iteration."""
+    if not pipeline.root.is_stage and pipeline.root.op in ("Const", ARGUMENT):
+        raise CorruptDataError("The graph does not end in a dataset.")
+    if not all(isinstance(leaf, tf.TypeSpec) for leaf in specs.flatten(pipeline.element_spec)):
+        raise CorruptDataError("The element spec holds something that is not a spec.")
+    declared, expected = running.flat_specs(pipeline.root), specs.flat_tensor_specs(pipeline.element_spec)
+    if declared and (len(declared) != len(expected) or not all(map(_agree, declared, expected))):
+        raise CorruptDataError(f"The graph yields {declared}, which does not fit the element spec's {expected}.")
+
+
+def _agree(one: tf.TensorSpec, other: tf.TensorSpec) -> bool:
+    return one.dtype == other.dtype and (one.dtype == tf.variant or one.shape.is_compatible_with(other.shape))
+
+
+def _bind(pipeline: Pipeline, guarded: Pipeline, writer: str) -> tf.data.Dataset:
+    try:
+        return binding.bind(pipeline, guarded)
+    except tf.errors.OpError as error:
+        raise CorruptDataError(
+            f"TensorFlow {tf.__version__} cannot build the graph (the writer had {writer}): {error.message}"
+        ) from error

@@ -1,0 +1,84 @@
+"""What TensorFlow keeps private about its eager runtime: ops, functions and Python callbacks."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.client import pywrap_tf_session
+from tensorflow.python.eager import context
+from tensorflow.python.framework import op_def_registry
+from tensorflow.python.ops import script_ops
+
+from dataset_serialization._tensorflow import protos
+
+# As a `shared_name`, this gives a resource that no name reaches and that is freed with its last handle.
+ANONYMOUS_NAME = context.anonymous_name().encode()
+
+
+@contextlib.contextmanager
+def on_host() -> Iterator[None]:
+    """Runs ops eagerly on the CPU, whatever graph or device the caller is in."""
+    if tf.executing_eagerly():
+        with tf.device("/device:CPU:0"):
+            yield
+    else:
+        with tf.init_scope(), context.eager_mode(), tf.device("/device:CPU:0"):
+            yield
+
+
+def is_eager(tensor: tf.Tensor) -> bool:
+    return isinstance(tensor, tf.__internal__.EagerTensor)
+
+
+def tf2_enabled() -> bool:
+    return tf.__internal__.tf2.enabled()
+
+
+def op_def(op: str) -> protos.OpDef | None:
+    return op_def_registry.get(op)
+
+
+def registered_ops() -> list[str]:
+    listing = pywrap_tf_session.TF_GetAllOpList()
+    try:
+        return [op.name for op in protos.OpList.FromString(pywrap_tf_session.TF_GetBuffer(listing)).op]
+    finally:
+        pywrap_tf_session.TF_DeleteBuffer(listing)
+
+
+def function_def(name: str) -> protos.FunctionDef | None:
+    """Returns a copy of a function that was traced in this process."""
+    return context.get_function_def(name) if context.context().has_function(name) else None
+
+
+@contextlib.contextmanager
+def callback_errors(tokens: Iterable[str]) -> Iterator[list[BaseException]]:
+    """Collects what the Python callbacks behind `tokens` raise. TensorFlow passes on only the text."""
+    errors: list[BaseException] = []
+
+    def watched(callback: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(callback)
+        def call(*args: Any) -> Any:
+            try:
+                return callback(*args)
+            except BaseException as error:
+                if not isinstance(error, StopIteration):
+                    errors.append(error)
+                raise
+
+        return call
+
+    registry = script_ops._py_funcs._funcs
+    with contextlib.ExitStack() as restore:
+        for token in set(tokens):
+            callback = registry.get(token)
+            if isinstance(callback, script_ops.EagerFunc):
+                restore.callback(setattr, callback, "_func", callback._func)
+                callback._func = watched(callback._func)
+            elif callback is not None:
+                registry[token] = wrapper = watched(callback)
+                # The registry is weak, so the stack holds the wrapper too.
+                restore.callback(lambda token, callback, _: registry.update({token: callback}), token, callback, wrapper)
+        yield errors

@@ -1,0 +1,181 @@
+"""The way down: dataset -> capture -> rewrite passes -> archive -> bytes."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from dataset_serialization import _files
+from dataset_serialization._archive import file_members, limits, manifest, saved_model, tensor_members, zip_writer
+from dataset_serialization._errors import SizeLimitError
+from dataset_serialization._graph import capture, nested_graphs, ops, randomness, running
+from dataset_serialization._graph.passes import files, obstacles, recording, resources, seeds
+from dataset_serialization._graph.pipeline import Pipeline
+from dataset_serialization._options import DEFAULT_MAX_BYTES, DEFAULT_MAX_ELEMENTS, WriterOptions
+from dataset_serialization._structure import codec
+from dataset_serialization._tensorflow import datasets, runtime
+
+_COUNTED_BYTES = 2**26  # A blob up to this size is finished even past the limit, so that the error has its size.
+
+
+@dataclasses.dataclass
+class Blob:
+    """A blob on its way out. `chunks` can be read once, and holds views of the large tensors."""
+
+    manifest: manifest.Manifest
+    chunks: Iterator[_files.Buffer]
+
+
+def serialize_dataset(
+    dataset: tf.data.Dataset,
+    max_serialized_size_bytes: int | None = DEFAULT_MAX_BYTES,
+    *,
+    record: str = "python",
+    max_recorded_elements: int | None = DEFAULT_MAX_ELEMENTS,
+    embed_files: bool = False,
+    compression: str | None = None,
+) -> bytes:
+    """Returns a dataset as bytes: a zipped SavedModel of its graph.
+
+    Args:
+        dataset: an eager dataset, or one of a `tf.compat.v1` graph.
+        max_serialized_size_bytes: the largest blob to write. None lifts the limit.
+        record: "python" stores the output of the stages that cannot travel, with a `RecordedStageWarning`, and keeps
+            the rest lazy. "all" stores the elements of the whole pipeline. "never" refuses such a stage.
+        max_recorded_elements: the most elements to record. None lifts the limit.
+        embed_files: whether the blob carries the files that the pipeline reads, or only their paths.
+        compression: None or "deflate".
+
+    Raises:
+        SerializationError: the pipeline cannot travel. The message names the stage.
+        SizeLimitError: one of the two limits was passed.
+    """
+    options = WriterOptions(max_serialized_size_bytes, record, max_recorded_elements, embed_files, compression)
+    return b"".join(write_blob(dataset, options).chunks)
+
+
+def save_dataset(
+    dataset: tf.data.Dataset,
+    path: _files.Path,
+    *,
+    max_serialized_size_bytes: int | None = DEFAULT_MAX_BYTES,
+    record: str = "python",
+    max_recorded_elements: int | None = DEFAULT_MAX_ELEMENTS,
+    embed_files: bool = False,
+    compression: str | None = None,
+) -> None:
+    """Streams the bytes of `serialize_dataset` to a file or a `tf.io.gfile` URL, and takes the same options.
+
+    The file is replaced atomically: a save that fails or is killed leaves the old one whole.
+    """
+    options = WriterOptions(max_serialized_size_bytes, record, max_recorded_elements, embed_files, compression)
+    datasets.check_is_dataset(dataset)
+
+    def chunks() -> Iterator[_files.Buffer]:
+        # Lazy, so that a path that cannot be written fails before a generator is spent.
+        yield from write_blob(dataset, options).chunks
+
+    _files.write_atomically(path, chunks())
+
+
+def write_blob(dataset: tf.data.Dataset, options: WriterOptions) -> Blob:
+    datasets.check_is_dataset(dataset)
+    element_spec = codec.encode(dataset.element_spec)
+    with runtime.on_host():
+        pipeline, cardinality = _prepare(dataset, options)
+        return _archive(pipeline, element_spec, cardinality, options)
+
+
+def _prepare(dataset: tf.data.Dataset, options: WriterOptions) -> tuple[Pipeline, int]:
+    """Returns a pipeline that means the same in any process, and its cardinality."""
+    if datasets.overrides_iteration(dataset):
+        pipeline = recording.record_iteration(dataset, options)
+    else:
+        pipeline = capture.capture(dataset)
+        if options.record == "all":
+            recording.record_all(pipeline, options)
+        else:
+            _rewrite(pipeline, options)
+    return pipeline, running.cardinality(running.variant_of(pipeline.root, pipeline.library))
+
+
+def _rewrite(pipeline: Pipeline, options: WriterOptions) -> None:
+    sender, op_names = pipeline.root.value, pipeline.op_names()
+    if nested_graphs.OP in op_names:
+        nested_graphs.inline(pipeline)
+        op_names = pipeline.op_names()
+    captured = resources.find(pipeline)
+    seeds.pin(pipeline)
+    reasons = obstacles.find(pipeline, captured)
+    if sender is not None and "RandomDataset" in op_names:
+        recording.settle_open_streams(pipeline, reasons, sender)
+    if reasons:
+        recording.record(pipeline, reasons, options)
+    if not op_names.isdisjoint(ops.PATH_INPUTS):
+        files.settle(pipeline, options)
+    resources.copy_in(pipeline, captured)
+
+
+def _archive(pipeline: Pipeline, element_spec: object, cardinality: int, options: WriterOptions) -> Blob:
+    large = tensor_members.choose(pipeline.nodes())
+    encoded = [tensor_members.Encoded(node.tensor()) for node in large]
+    entries = [tensor.entry for tensor in encoded]
+    graph, names = saved_model.encode(pipeline, large, entries)
+    embedded = {names[function]: group for function, group in pipeline.embedded.items() if function in names}
+    groups = list(embedded.values())
+    described = manifest.Manifest(
+        element_spec,
+        cardinality,
+        tensors=entries,
+        files=[manifest.FileEntry(file.path, file.size) for file in pipeline.outside_files] + file_members.entries(groups),
+        path_functions=list(embedded),
+        reads_outside_files=pipeline.reads_outside_files,
+        recorded=pipeline.recorded,
+        unseeded=randomness.unseeded_ops(pipeline),
+    )
+    small = {manifest.NAME: described.to_bytes(), saved_model.NAME: graph, **saved_model.empty_checkpoint()}
+    limits.check(f"bytes in {manifest.NAME}", len(small[manifest.NAME]), limits.MAX_MANIFEST_BYTES)
+    members = itertools.chain(
+        itertools.starmap(zip_writer.member, small.items()),
+        *(tensor.members(index) for index, tensor in enumerate(encoded)),
+        file_members.members(groups),
+    )
+    data_bytes = sum(tensor.least_bytes for tensor in encoded) + sum(file.size or 0 for g in groups for file in g)
+    if options.compression is None and data_bytes > _COUNTED_BYTES:
+        _check_size(data_bytes, options, exact=False)
+    chunks = zip_writer.write(_on_host(members, pipeline), deflate=options.compression == "deflate")
+    return Blob(described, _within_limit(chunks, options))
+
+
+def _on_host(members: Iterator[zip_writer.Member], pipeline: Pipeline) -> Iterator[zip_writer.Member]:
+    """Members are encoded as they are written. Until then, `pipeline` keeps their tensors and files alive."""
+    while True:
+        if tf.executing_eagerly():
+            member = next(members, None)
+        else:
+            with runtime.on_host():
+                member = next(members, None)
+        if member is None:
+            return
+        yield member
+
+
+def _within_limit(chunks: Iterator[_files.Buffer], options: WriterOptions) -> Iterator[_files.Buffer]:
+    size, limit = 0, options.max_serialized_size_bytes
+    for chunk in chunks:
+        size += len(chunk)
+        if limit is None or size <= limit:
+            yield chunk
+        elif size > _COUNTED_BYTES:
+            _check_size(size, options, exact=False)
+    _check_size(size, options, exact=True)
+
+
+def _check_size(size: int, options: WriterOptions, exact: bool) -> None:
+    limit = options.max_serialized_size_bytes
+    if limit is not None and size > limit:
+        raise SizeLimitError(
+            f"The serialized dataset takes {'' if exact else 'at least '}{size} bytes, and the limit is "
+            f"max_serialized_size_bytes={limit}. Raise the limit, or pass None."
+        )
