@@ -1,0 +1,1 @@
+"""The JSON documents of `tensor_json`. docs/values.md describes the format."""

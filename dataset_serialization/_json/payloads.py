@@ -1,0 +1,139 @@
+"""Dense tensors as bytes: a safetensors file where it holds the dtype, and the bare values otherwise."""
+
+import contextlib
+import itertools
+import math
+import os
+import reprlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import tensorflow as tf
+
+from dataset_serialization._errors import SizeLimitError
+from dataset_serialization._json import nodes
+
+_NAME = "data"
+_DTYPE_OF_CODE = {
+    "BOOL": "bool",
+    "I8": "int8",
+    "I16": "int16",
+    "I32": "int32",
+    "I64": "int64",
+    "U8": "uint8",
+    "U16": "uint16",
+    "U32": "uint32",
+    "U64": "uint64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "BF16": "bfloat16",
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+    "C64": "complex64",
+}
+SAFETENSORS_DTYPES = frozenset(_DTYPE_OF_CODE.values())
+
+
+def to_array(tensor: tf.Tensor) -> np.ndarray:
+    """Returns the tensor's values, without a copy if they are numbers."""
+    shape = _checked_shape(tensor.shape.as_list())
+    flat = tf.reshape(tensor, [-1])  # A scalar of a string or a narrow dtype does not convert to an array.
+    return np.asarray(flat).reshape(shape)
+
+
+def to_tensor(array: np.ndarray, dtype: tf.DType | None = None) -> tf.Tensor:
+    # Flat, because TensorFlow converts a scalar by its value, which can change the bits of a NaN.
+    return tf.reshape(tf.constant(array.reshape(-1), dtype), tf.constant(array.shape, tf.int64))
+
+
+def to_safetensors(array: np.ndarray) -> bytes:
+    _checked_shape(list(array.shape))
+    return safetensors.numpy.save({_NAME: np.asarray(_checked_booleans(array), order="C")})
+
+
+def from_safetensors(payload: bytes) -> np.ndarray:
+    with _parsing_safetensors():
+        entries = dict(safetensors.deserialize(payload))
+    _check_names(list(entries))
+    entry = entries[_NAME]
+    return from_buffer(entry["data"], _dtype_of(entry["dtype"]), entry["shape"])
+
+
+def map_safetensors(path: str) -> np.ndarray:
+    """Returns a read-only view of a local file, which saves two of the three copies of `from_safetensors`."""
+    with _parsing_safetensors(), safetensors.safe_open(path, "numpy") as file:
+        _check_names(list(file.keys()))
+        entry = file.get_slice(_NAME)
+        dtype, shape = _dtype_of(entry.get_dtype()), entry.get_shape()
+    # The library has checked that the one tensor reaches the end of the file.
+    start = os.path.getsize(path) - math.prod(shape) * np.dtype(dtype.as_numpy_dtype).itemsize
+    return from_buffer(np.memmap(path, mode="r")[start:], dtype, shape)
+
+
+def from_buffer(buffer: Any, dtype: tf.DType, shape: Any) -> np.ndarray:
+    element, shape = np.dtype(dtype.as_numpy_dtype), _checked_shape(shape)
+    if len(buffer) != math.prod(shape) * element.itemsize:
+        raise ValueError(f"{len(buffer)} bytes are not a tensor of dtype {dtype.name} and shape {shape}")
+    return _checked_booleans(np.frombuffer(buffer, element).reshape(shape))
+
+
+def numeric_dtype(name: str) -> tf.DType:
+    try:
+        dtype = tf.as_dtype(name)
+    except TypeError:
+        raise ValueError(f"TensorFlow {tf.__version__} has no dtype {reprlib.repr(name)}") from None
+    if dtype.base_dtype.name != name or dtype in (tf.string, tf.variant, tf.resource):
+        raise ValueError(f"{name!r} is not a dtype of numbers")
+    return dtype
+
+
+def join_strings(array: np.ndarray) -> tuple[np.ndarray, bytes]:
+    """Returns the strings' lengths, in the array's shape, and their bytes one after another."""
+    strings = array.reshape(-1).tolist()
+    return np.fromiter(map(len, strings), np.int64, len(strings)).reshape(array.shape), b"".join(strings)
+
+
+def split_strings(lengths: np.ndarray, joined: bytes) -> np.ndarray:
+    sizes = lengths.reshape(-1).tolist()
+    if lengths.dtype != np.int64 or min(sizes, default=0) < 0 or sum(sizes) != len(joined):
+        raise ValueError(f"the lengths of the strings are not int64 sizes that add up to {len(joined)} bytes")
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return np.array([joined[start:end] for start, end in bounds], object).reshape(lengths.shape)
+
+
+@contextlib.contextmanager
+def _parsing_safetensors() -> Iterator[None]:
+    try:
+        yield
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"the payload is not a safetensors file: {error}") from error
+
+
+def _check_names(names: list[str]) -> None:
+    if names != [_NAME]:
+        raise ValueError(f"the payload must hold one tensor named {_NAME!r}, but holds {reprlib.repr(names)}")
+
+
+def _dtype_of(code: str) -> tf.DType:
+    if code not in _DTYPE_OF_CODE:
+        raise ValueError(f"the payload has the unknown dtype {code}")
+    return tf.as_dtype(_DTYPE_OF_CODE[code])
+
+
+def _checked_shape(shape: Any) -> list[int]:
+    if not isinstance(shape, list) or not all(type(size) is int and 0 <= size < 2**63 for size in shape):
+        raise ValueError(f"{reprlib.repr(shape)} is not a shape")
+    if len(shape) > nodes.MAX_RANK:
+        raise SizeLimitError(f"A tensor has {len(shape)} dimensions, and the limit is {nodes.MAX_RANK}.")
+    return shape
+
+
+def _checked_booleans(array: np.ndarray) -> np.ndarray:
+    """Any byte but 0 and 1 is undefined behaviour in TensorFlow's kernels."""
+    if array.dtype == np.bool_ and array.size and array.view(np.uint8).max() > 1:
+        raise ValueError("a boolean is neither 0 nor 1")
+    return array

@@ -1,0 +1,86 @@
+"""Strict JSON for nests of tensors, composite tensors, variables, specs and datasets.
+
+Values come back bit for bit, in the containers that they were in. Dense tensors, sparse tensors and variables
+use turbo-broccoli's format. docs/values.md describes every node, and the limits.
+"""
+
+import json as _json
+import typing as _typing
+from collections import abc as _abc
+
+from dataset_serialization import _errors, _files, _options
+from dataset_serialization._json import reader as _reader
+from dataset_serialization._json import side_files as _side_files
+from dataset_serialization._json import writer as _writer
+
+__all__ = ["from_json", "load_json", "save_json", "to_json"]
+
+
+def to_json(value: _typing.Any, **dataset_options: _typing.Any) -> _typing.Any:
+    """Returns a document that `json.dumps` takes, with no bare NaN. It needs no side file.
+
+    Args:
+        value: a nest of tensors, composite tensors, variables, specs, datasets and plain values.
+        **dataset_options: the options of `serialize_dataset`, for each dataset in `value`.
+
+    Raises:
+        SerializationError: something could not be read back. It is also a `TypeError` if its type is the cause.
+        SizeLimitError: `value` is nested more than 100 levels deep, or passes another limit.
+    """
+    return _writer.write(value, _options.WriterOptions(**dataset_options))
+
+
+def from_json(document: _typing.Any, *, allow: _abc.Iterable[str] = _options.DEFAULT_ALLOW) -> _typing.Any:
+    """Returns the value behind a document. It imports nothing.
+
+    Args:
+        document: what `to_json` or `json.loads` returned.
+        allow: what the datasets in it may do, as for `deserialize_dataset`.
+
+    Raises:
+        CorruptDataError: a node is damaged or of an unknown type. Every error names its place in the document.
+        SerializationError: a node needs a newer package, or a class that is not loaded. It is also a `ValueError`.
+        SizeLimitError: the document is nested more than 100 levels deep.
+        NotAllowedError: a dataset would do something outside `allow`.
+    """
+    return _reader.read(document, _options.permissions(allow))
+
+
+def save_json(
+    value: _typing.Any, path: _files.Path, *, max_inline_bytes: int | None = 2**20, **dataset_options: _typing.Any
+) -> None:
+    """Writes `value` to a file, atomically, and then removes the side files of the document that it replaced.
+
+    Args:
+        value: as for `to_json`.
+        path: a local path or a `tf.io.gfile` URL, in a folder that exists.
+        max_inline_bytes: a larger payload goes to a side file, `<stem>.<id>.tb`. `None` keeps all in the one file.
+        **dataset_options: as for `to_json`.
+    """
+    options = _options.WriterOptions(**dataset_options)
+    _options._check_limit("max_inline_bytes", max_inline_bytes)
+    files = _side_files.SideFiles(_files.as_text(path))
+
+    def set_aside(payload: bytes) -> str | None:
+        return files.add(payload) if max_inline_bytes is not None and len(payload) > max_inline_bytes else None
+
+    with files.replacing():
+        text = _json.dumps(_writer.write(value, options, set_aside), allow_nan=False)
+        _files.write_atomically(path, [text.encode("ascii"), b"\n"])
+
+
+def load_json(path: _files.Path, *, allow: _abc.Iterable[str] = _options.DEFAULT_ALLOW) -> _typing.Any:
+    """Returns the value in a file that `save_json` or turbo-broccoli wrote.
+
+    `allow` and the errors are those of `from_json`. A side file that is missing is a `CorruptDataError`.
+    """
+    path, permissions = _files.as_text(path), _options.permissions(allow)
+    text = _side_files.read(path)
+    while True:
+        try:
+            return _reader.read(_reader.parse(text, path), permissions, _side_files.SideFiles(path), path)
+        except (_errors.CorruptDataError, FileNotFoundError):
+            # Another process may have replaced the document, and removed its side files, since it was read.
+            previous, text = text, _side_files.read(path)
+            if text == previous:
+                raise
