@@ -12,7 +12,8 @@ from dataset_serialization._store.connection import Connection
 def regroup(buffers: Iterable[Buffer]) -> Iterator[tuple[int, bytearray]]:
     """Yields the same bytes in chunks of at most `CHUNK_BYTES`, each with the position of its start."""
     start, chunk = 0, bytearray()
-    for view in map(memoryview, buffers):
+    for buffer in buffers:
+        view = memoryview(buffer)
         rest = view.cast("B") if view.nbytes else memoryview(b"")
         while rest:
             room = CHUNK_BYTES - len(chunk)

@@ -1,0 +1,1 @@
+"""What `federated` is made of."""

@@ -1,0 +1,104 @@
+"""A store as TFF's `ClientData`. Importing this module needs TFF."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dataset_serialization._federated import export, libraries, sequences
+from dataset_serialization._store import clients
+from dataset_serialization._store.client_store import ClientStore
+from dataset_serialization._structure import codec
+from dataset_serialization._structure.coercion import coerce_dataset_elements
+
+_tff = libraries.tensorflow_federated()
+_ClientData: Any = _tff.simulation.datasets.ClientData
+_Step = Callable[[tf.data.Dataset], tf.data.Dataset]
+
+
+class Source:
+    """Reads an id that Python knows from the store, and a symbolic one from the export."""
+
+    def __init__(self, store: ClientStore) -> None:
+        store._database.check_open()
+        self._store = copy.copy(store)  # Opens the file again, so the caller can close theirs.
+        self.client_ids = list(self._store)
+        self.element_spec = self._store.element_spec
+        if not self.client_ids:
+            raise ValueError(f"A ClientData needs at least one client, but {store!r} has none.")
+
+    def by_known_id(self, client_id: str) -> tf.data.Dataset:
+        try:
+            return self._store[client_id]
+        except KeyError:  # TFF's own classes raise ValueError.
+            raise ValueError(f"{client_id!r} is not a client of this ClientData. See its client_ids.") from None
+
+    @tf.autograph.experimental.do_not_convert
+    def by_any_id(self, client_id: Any) -> tf.data.Dataset:
+        if tf.executing_eagerly():
+            known = client_id if isinstance(client_id, str) else tf.convert_to_tensor(client_id, tf.string).numpy()
+            return self.by_known_id(tf.compat.as_text(known))
+        path, stored_spec = self._export
+        return coerce_dataset_elements(export.dataset_for(path, client_id, stored_spec), self.element_spec)
+
+    @functools.cached_property
+    def _export(self) -> tuple[str, Any]:
+        with self._store._database.reading() as connection:
+            stored_spec = codec.decode(clients.spec_document(connection), stand_ins=True)
+        return export.export(self._store._database, self._store._allow), stored_spec
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, (self._store,)  # The export belongs to this process.
+
+
+class StoreClientData(_ClientData):
+    """A source and the steps of `preprocess`."""
+
+    def __init__(self, source: Source, steps: tuple[_Step, ...] = ()) -> None:
+        self._source = source
+        self._steps = steps
+        example = self.create_tf_dataset_for_client(source.client_ids[0]) if steps else source
+        self._element_spec = example.element_spec
+
+    @property
+    def client_ids(self) -> list[str]:
+        return self._source.client_ids
+
+    @property
+    def element_type_structure(self) -> Any:
+        return self._element_spec
+
+    @property
+    def serializable_dataset_fn(self) -> Callable[[Any], tf.data.Dataset]:
+        return self._by_any_id
+
+    @functools.cached_property
+    def dataset_computation(self) -> Any:
+        """Gives named fields as an `OrderedDict`. TFF's own would swap the values of an unsorted namedtuple."""
+
+        def dataset_computation(client_id: tf.Tensor) -> tf.data.Dataset:
+            return sequences.in_tff_order(self._by_any_id(client_id))[0]
+
+        return _tff.tensorflow.computation(dataset_computation, np.str_)
+
+    def create_tf_dataset_for_client(self, client_id: str) -> tf.data.Dataset:
+        return self._prepared(self._source.by_known_id(client_id))
+
+    def preprocess(self, preprocess_fn: _Step) -> "StoreClientData":
+        if isinstance(preprocess_fn, _tff.Computation):
+            return super().preprocess(preprocess_fn)  # Raises TFF's own error.
+        return StoreClientData(self._source, (*self._steps, preprocess_fn))
+
+    def _by_any_id(self, client_id: Any) -> tf.data.Dataset:
+        return self._prepared(self._source.by_any_id(client_id))
+
+    def _prepared(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        for step in self._steps:
+            dataset = step(dataset)
+        return dataset
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoreClientData, (self._source, self._steps)

@@ -1,0 +1,60 @@
+"""The optional libraries, imported when a call needs them."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+_INSTALL_TYPES = 'pip install ".[federated]"'
+# TFF pins a jaxlib that can no longer be installed, and only uv can override a pin.
+_INSTALL_TFF = """uv pip install ".[tff]" --override <(printf 'jax==0.4.18\\njaxlib==0.4.18\\n')"""
+
+
+@dataclasses.dataclass(frozen=True)
+class TypeSystem:
+    """What federated-language and TFF 0.87 both have, under their different names."""
+
+    types: Any  # The module with TensorType, StructType and SequenceType.
+    to_bytes: Callable[[Any], bytes]
+    from_bytes: Callable[[bytes], Any]
+
+
+def type_system() -> TypeSystem:
+    """Returns federated-language's, or else TFF's. The two cannot be installed together."""
+    if language := _import("federated_language"):
+        message = importlib.import_module("federated_language.proto.computation_pb2").Type
+        return TypeSystem(
+            language,
+            lambda value: value.to_proto().SerializeToString(),
+            lambda data: language.Type.from_proto(message.FromString(data)),
+        )
+    if tff := _import("tensorflow_federated"):
+        message = importlib.import_module("tensorflow_federated.proto.v0.computation_pb2").Type
+        return TypeSystem(
+            tff.types,
+            lambda value: tff.types.serialize_type(value).SerializeToString(),
+            lambda data: tff.types.deserialize_type(message.FromString(data)),
+        )
+    raise ModuleNotFoundError(
+        f"Sequence values need federated-language. In a clone of dataset-serialization, run: {_INSTALL_TYPES}",
+        name="federated_language",
+    )
+
+
+def tensorflow_federated() -> Any:
+    if tff := _import("tensorflow_federated"):
+        return tff
+    raise ModuleNotFoundError(
+        "ClientData needs tensorflow-federated 0.87, in an environment with Python 3.10 or 3.11 and without "
+        f"federated-language. In a clone of dataset-serialization, run in bash: {_INSTALL_TFF}",
+        name="tensorflow_federated",
+    )
+
+
+def _import(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != name:  # It is installed, but broken.
+            raise
+        return None

@@ -1,0 +1,104 @@
+"""TFF's `Value.Sequence` message, in both directions."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf import descriptor_pb2, message, message_factory
+
+from dataset_serialization import _reader, _writer
+from dataset_serialization._errors import CorruptDataError, parsing
+from dataset_serialization._federated import libraries
+from dataset_serialization._options import WriterOptions
+from dataset_serialization._structure import containers, federated_types
+from dataset_serialization._structure.coercion import coerce_dataset_elements
+from dataset_serialization._tensorflow import datasets
+
+
+def _message_class() -> Any:
+    """The same bytes as TFF's message, which federated-language lacks. The type stays bytes, for either library."""
+    file = descriptor_pb2.FileDescriptorProto(name="dataset_serialization/sequence.proto", package="sequences")
+    sequence = file.message_type.add(name="Sequence", oneof_decl=[{"name": "value"}])
+    kind: Any = {"type": "TYPE_BYTES", "label": "LABEL_OPTIONAL"}
+    sequence.field.add(name="element_type", number=2, **kind)
+    sequence.field.add(name="zipped_saved_model", number=1, oneof_index=0, **kind)
+    sequence.field.add(name="serialized_graph_def", number=3, oneof_index=0, **kind)
+    return message_factory.GetMessages([file])["sequences.Sequence"]
+
+
+_Sequence = _message_class()
+
+
+def in_tff_order(dataset: tf.data.Dataset) -> tuple[tf.data.Dataset, Any]:
+    """Returns the dataset with each set of named fields as an `OrderedDict`, and the type of its elements.
+
+    TFF takes the leaves to be in a dict's flat order, which is sorted, whatever order the type gives the fields.
+    """
+    datasets.check_is_dataset(dataset)
+    element_type = _to_type(dataset.element_spec, libraries.type_system().types, "element")
+    return coerce_dataset_elements(dataset, federated_types.to_spec(element_type)), element_type
+
+
+def serialize(dataset: tf.data.Dataset, options: WriterOptions) -> bytes:
+    ordered, element_type = in_tff_order(dataset)
+    graph = _reader.self_contained_graph(b"".join(_writer.write_blob(ordered, options).chunks), None)
+    type_bytes = libraries.type_system().to_bytes(element_type)
+    return _Sequence(element_type=type_bytes, serialized_graph_def=graph).SerializeToString()
+
+
+def deserialize(message_or_bytes: Any, allow: frozenset[str]) -> tuple[tf.data.Dataset, Any]:
+    data = _as_bytes(message_or_bytes)
+    system = libraries.type_system()
+    with parsing("the Value.Sequence message"):
+        sequence = _Sequence.FromString(data)
+    payload = sequence.WhichOneof("value")
+    if payload is None:
+        raise NotImplementedError(
+            "The Value.Sequence message has neither a zipped_saved_model nor a serialized_graph_def, "
+            "and no other payload is implemented."
+        )
+    if not sequence.element_type:
+        raise CorruptDataError("The Value.Sequence message has no element_type.")
+    with parsing("the message's element_type"):
+        sequence_type = system.types.SequenceType(system.from_bytes(sequence.element_type))
+        spec = federated_types.to_spec(sequence_type.element)
+    if payload == "serialized_graph_def":
+        return _reader.read_graph(sequence.serialized_graph_def, spec, allow=allow), sequence_type
+    dataset = _reader.read_dataset(sequence.zipped_saved_model, allow=allow)
+    with parsing("the message's dataset as its element_type"):
+        return coerce_dataset_elements(dataset, spec), sequence_type
+
+
+def _as_bytes(value: Any) -> bytes:
+    if isinstance(value, (bytes, bytearray, memoryview)):
+        return bytes(value)
+    if isinstance(value, message.Message):
+        if value.DESCRIPTOR.name == "Sequence":
+            return value.SerializeToString()
+        if value.DESCRIPTOR.name == "Value" and value.WhichOneof("value") == "sequence":
+            return value.sequence.SerializeToString()
+    raise TypeError(f"Expected a Value.Sequence message or its bytes, but got a {type(value).__name__}.")
+
+
+def _to_type(spec: Any, types: Any, place: str) -> Any:
+    """Returns the type of an element, with named fields in the order that the user sees."""
+    if isinstance(spec, tf.TypeSpec):
+        if not isinstance(spec, tf.TensorSpec) or not spec.dtype.is_numpy_compatible or spec.dtype.is_quantized:
+            raise TypeError(f"A federated sequence holds only dense tensors, but {place} is a {spec}.")
+        dtype = np.str_ if spec.dtype == tf.string else spec.dtype.as_numpy_dtype
+        try:
+            return types.TensorType(dtype, None if spec.shape.rank is None else spec.shape.as_list())
+        except NotImplementedError:
+            raise TypeError(f"A federated sequence cannot hold {place}, whose dtype is {spec.dtype.name}.") from None
+    names, children = (list(spec), list(spec.values())) if isinstance(spec, Mapping) else containers.children(spec)
+    if names is None:
+        unnamed = (_to_type(child, types, f"{place}[{index}]") for index, child in enumerate(children))
+        return types.StructType([(None, child) for child in unnamed])
+    fields = collections.OrderedDict()
+    for name, child in zip(names, children, strict=True):
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"A federated type names its fields with text, but {place} has the key {name!r}.")
+        fields[name] = _to_type(child, types, f"{place}[{name!r}]")
+    return types.StructType(list(fields.items()))

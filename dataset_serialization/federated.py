@@ -1,0 +1,100 @@
+"""Datasets and stores for TensorFlow Federated.
+
+The two functions on sequence values need `federated-language` or TFF 0.87, and `as_client_data` needs TFF.
+"""
+
+import typing as _typing
+from collections.abc import Iterable as _Iterable
+from concurrent.futures import Executor as _Executor
+
+import tensorflow as _tf
+
+from dataset_serialization import _files, _options
+from dataset_serialization._federated import sequences as _sequences
+from dataset_serialization._store.building import build_store as _build_store
+from dataset_serialization._store.client_store import ClientStore as _ClientStore
+
+__all__ = ["as_client_data", "deserialize_sequence_value", "save_client_data", "serialize_sequence_value"]
+
+
+def serialize_sequence_value(
+    dataset: _tf.data.Dataset,
+    *,
+    max_serialized_size_bytes: int | None = _options.DEFAULT_MAX_BYTES,
+    record: str = "python",
+    max_recorded_elements: int | None = _options.DEFAULT_MAX_ELEMENTS,
+) -> bytes:
+    """Returns the bytes of TFF's `Value.Sequence` message: a self-contained graph, and the type of the elements.
+
+    The options are those of `serialize_dataset`. A message holds at most 2 GiB, whatever they say.
+
+    Raises:
+        TypeError: the elements hold something that a federated type cannot, such as a ragged tensor.
+    """
+    return _sequences.serialize(
+        dataset, _options.WriterOptions(max_serialized_size_bytes, record, max_recorded_elements)
+    )
+
+
+def deserialize_sequence_value(
+    message_or_bytes: _typing.Any, *, allow: _Iterable[str] = _options.DEFAULT_ALLOW
+) -> tuple[_tf.data.Dataset, _typing.Any]:
+    """Returns the dataset in a `Value.Sequence` message, and its `SequenceType`.
+
+    Named fields come back as an `OrderedDict` in the recorded order, and unnamed ones as a tuple.
+
+    Args:
+        message_or_bytes: the message or its bytes, with a graph or with an older TFF's zipped SavedModel.
+        allow: what the pipeline may do, as for `deserialize_dataset`.
+
+    Raises:
+        NotImplementedError: the message has neither payload.
+        CorruptDataError: it is malformed, or its type is not that of its dataset.
+    """
+    return _sequences.deserialize(message_or_bytes, _options.permissions(allow))
+
+
+def as_client_data(store: _ClientStore) -> _typing.Any:
+    """Returns a `tff.simulation.datasets.ClientData` over the store, with the store's `allow` and `element_spec`.
+
+    It outlives the store's closing. The first use of a symbolic id, as in `dataset_computation` or a pooled dataset,
+    verifies and audits every client and copies their graphs to a temporary file, which lasts until the process ends.
+    Such uses see the store as it was at that moment.
+    """
+    if not isinstance(store, _ClientStore):
+        raise TypeError(f"as_client_data takes a ClientStore, not a {type(store).__name__}.")
+    from dataset_serialization._federated.client_data import Source, StoreClientData  # Imports TFF.
+
+    return StoreClientData(Source(store))
+
+
+def save_client_data(
+    client_data: _typing.Any,
+    path: _files.Path,
+    *,
+    executor: _Executor | None = None,
+    resume: bool = False,
+    max_serialized_size_bytes: int | None = _options.DEFAULT_MAX_BYTES,
+    record: str = "all",
+    max_recorded_elements: int | None = _options.DEFAULT_MAX_ELEMENTS,
+    embed_files: bool = False,
+    compression: str | None = None,
+) -> None:
+    """Copies every client of a `ClientData` into a new store. The options are those of `build_store`.
+
+    `record` is `"all"` here, so that the store holds the examples and not a pipeline that reads the source's files.
+    """
+    if not all(hasattr(client_data, name) for name in ("client_ids", "create_tf_dataset_for_client")):
+        raise TypeError(f"save_client_data takes a ClientData, not a {type(client_data).__name__}.")
+    _build_store(
+        path,
+        client_data.client_ids,
+        client_data.create_tf_dataset_for_client,
+        executor=executor,
+        resume=resume,
+        max_serialized_size_bytes=max_serialized_size_bytes,
+        record=record,
+        max_recorded_elements=max_recorded_elements,
+        embed_files=embed_files,
+        compression=compression,
+    )
