@@ -208,6 +208,7 @@ class ReaderTest(parameterized.TestCase):
         ("repeated_key", lambda: changed({1: 1}, data=[{"key": 1, "value": 1}] * 2), "key 1 is repeated"),
         ("overfull_deque", lambda: changed(collections.deque([1, 2]), maxlen=1), "maxlen"),
         ("namedtuple_fields", lambda: changed(make_json.Point(1, 2), fields=["y", "y"]), "fields"),
+        ("tensor_as_metadata", lambda: changed(make_json.Tagged("a", 1), metadata=integers([1])), "metadata"),
         ("component_dtype", lambda: changed(Positive(1), data=[integers(1)]), "does not fit"),
         ("own_validation", lambda: changed(Positive(1), data=[to_json(tf.constant(0))]), "not positive"),
         ("optional_dtype", lambda: changed(tf.experimental.Optional.from_value(1), data=[integers(1)]), "does not fit"),

@@ -205,11 +205,14 @@ class _Reader:
         return array.reshape(())[()] if node.get("scalar") is True else array
 
     def _variable(self, node: Node, depth: int) -> tf.Variable:
+        shape = self._part(node, "shape", self._decode) if "shape" in node else None
+        if not isinstance(shape, tf.TensorShape | None):
+            raise ValueError(f"'shape' must be a shape, not {reprlib.repr(shape)}")
         return tf.Variable(
             self._part(node, "value", self._dense),
             name=_field(node, "name", str).removesuffix(":0"),  # TensorFlow adds it again.
             trainable=_field(node, "trainable", bool),
-            shape=tf.TensorShape(self._part(node, "shape", self._decode)) if "shape" in node else None,
+            shape=shape,
         )
 
     def _sizes(self, sizes: Any, depth: int) -> list[tf.Tensor]:
@@ -287,7 +290,7 @@ class _Reader:
         return records.attrs(_origin(node), self._data_fields(node, depth))
 
     def _custom(self, node: Node, depth: int) -> Any:
-        metadata = self._at("metadata", self.value, _field(node, "metadata"), depth + 1)
+        metadata = self._part(node, "metadata", self._decode)
         return records.custom(_origin(node), _field(node, "declared"), metadata, self._data_items(node, depth))
 
 

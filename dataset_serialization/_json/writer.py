@@ -102,7 +102,7 @@ class _Writer:
             return Kind.CUSTOM.node(
                 origin=classes.reference(cls),
                 declared=containers.declared_fields(cls),
-                metadata=self._child("metadata", metadata),
+                metadata=self._constant(metadata),
                 data=self._items(components),
             )
         return Kind.CONSTANT.node(value=self._constant(value))
