@@ -1,9 +1,7 @@
 """The package's exceptions. Each is also the builtin that a caller would expect."""
 
-import contextlib
 import sys
 import warnings
-from collections.abc import Iterator
 from types import FrameType
 
 _PACKAGE = "dataset_serialization"
@@ -39,15 +37,18 @@ class RecordedStageWarning(UserWarning):
     __module__ = _PACKAGE
 
 
-@contextlib.contextmanager
-def parsing(what: str) -> Iterator[None]:
-    """Reports whatever malformed input makes a parser raise as `CorruptDataError`."""
-    try:
-        yield
-    except (SerializationError, MemoryError, OSError, Warning):
-        raise
-    except Exception as error:
-        raise CorruptDataError(f"Cannot read {what}: {type(error).__name__}: {str(error)[:500]}") from error
+class parsing:
+    """Reports whatever malformed input makes a parser raise as `CorruptDataError`. A context manager."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, (SerializationError, MemoryError, OSError, Warning)):
+            raise CorruptDataError(f"Cannot read {self._what}: {type(error).__name__}: {str(error)[:500]}") from error
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

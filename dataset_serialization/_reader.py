@@ -107,8 +107,11 @@ def read_manifest(file: Any) -> Manifest:
     return _own_manifest(Archive(file)) or read_contents(file).manifest
 
 
-def read_dataset(file: Any, *, element_spec: Any = None, allow: Allow, known: Sequence[type] = ()) -> tf.data.Dataset:
-    contents = read_contents(file, known, stand_ins=element_spec is not None)
+def read_dataset(
+    file: Any, *, element_spec: Any = None, allow: Allow, known: Sequence[type] = (), stand_ins: bool = False
+) -> tf.data.Dataset:
+    """Takes a buffer or a binary file. `known` and `stand_ins` are as for `codec.decode`."""
+    contents = read_contents(file, known, stand_ins or element_spec is not None)
     with runtime.on_host():
         guarded = _load(contents, allow, unpack=True)
     file_members.warn_about_outside(contents.manifest.files)

@@ -21,10 +21,16 @@ _COUNTED_BYTES = 2**26  # A blob up to this size is finished even past the limit
 
 @dataclasses.dataclass
 class Blob:
-    """A blob on its way out. `chunks` can be read once, and holds views of the large tensors."""
+    """A blob on its way out.
+
+    Attributes:
+        chunks: can be read once, and holds views of the large tensors.
+        recorded_counts: how many elements each recorded stage gave.
+    """
 
     manifest: manifest.Manifest
     chunks: Iterator[_files.Buffer]
+    recorded_counts: list[int]
 
 
 def serialize_dataset(
@@ -145,7 +151,7 @@ def _archive(pipeline: Pipeline, element_spec: object, cardinality: int, options
     if options.compression is None and data_bytes > _COUNTED_BYTES:
         _check_size(data_bytes, options, exact=False)
     chunks = zip_writer.write(_on_host(members, pipeline), deflate=options.compression == "deflate")
-    return Blob(described, _within_limit(chunks, options))
+    return Blob(described, _within_limit(chunks, options), pipeline.recorded_counts)
 
 
 def _on_host(members: Iterator[zip_writer.Member], pipeline: Pipeline) -> Iterator[zip_writer.Member]:

@@ -12,7 +12,7 @@ from dataset_serialization._archive import file_members, tensor_members
 from dataset_serialization._archive.manifest import TensorEntry
 from dataset_serialization._graph import emitting, ops, parsing, paths
 from dataset_serialization._graph.passes import canonical
-from dataset_serialization._graph.pipeline import ARGUMENT, Library, Node, Pipeline, make
+from dataset_serialization._graph.pipeline import ARGUMENT, Library, Node, Pipeline, fill_shape, make
 from dataset_serialization._structure import containers
 from dataset_serialization._tensorflow import protos, specs
 
@@ -35,9 +35,6 @@ def encode(pipeline: Pipeline, large: Sequence[Node], entries: Sequence[TensorEn
         functions.append(_in_assets(library[name], groups.index(name)) if name in groups else library[name])
     main = functions.add()
     emitting.fill_function(main, PIPELINE, pipeline.root, [(node, node.dtype) for node in large], library)
-    for index, definition in enumerate(node for node in main.node_def if node.op == "VarHandleOp"):
-        # Plain TensorFlow adds a suffix to each name, so anonymous variables would all become one.
-        definition.attr["shared_name"].s = b"variable_%d" % index
     canonical.normalize(functions, names)
     functions.add().MergeFromString(_dataset_fn(tuple(map(_key, entries)), bool(groups)))
     signature = graph.object_graph_def.concrete_functions[_DATASET_FN].output_signature
@@ -127,13 +124,13 @@ def _fill_spec(value: protos.StructuredValue, spec: Any, depth: int) -> None:
     """Describes `spec` in the nearest containers that a SavedModel has, with its leaves in the same order."""
     if type(spec) is tf.TensorSpec:
         value.tensor_spec_value.dtype = spec.dtype.as_datatype_enum
-        value.tensor_spec_value.shape.CopyFrom(spec.shape.as_proto())
+        fill_shape(value.tensor_spec_value.shape, spec.shape)
     elif isinstance(spec, tf.data.DatasetSpec) and depth < _MAX_SIGNATURE_DEPTH:
         value.type_spec_value.type_spec_class = protos.TypeSpecProto.DATA_DATASET_SPEC
         element_spec, shape = specs.state_of(spec)
         state = value.type_spec_value.type_state.tuple_value.values
         _fill_spec(state.add(), element_spec, depth + 2)
-        state.add().tensor_shape_value.CopyFrom(shape.as_proto())
+        fill_shape(state.add().tensor_shape_value, shape)
     elif isinstance(spec, tf.TypeSpec):
         encoded = specs.encode_built_in(spec) if depth < _MAX_SIGNATURE_DEPTH else None
         if encoded is None:

@@ -153,9 +153,9 @@ def loading_nodes(folder: Node, index: int, entry: TensorEntry) -> Node:
         return reshaped(parts[0], dtype, entry.shape)
     if dtype != tf.variant:
         return reshaped(make("ConcatV2", [*parts, constant(0)], N=entry.parts, T=dtype), dtype, entry.shape)
-    span = [constant([number], tf.int64) for number in (0, math.prod(entry.shape))]
+    span = [constant([number], tf.int64) for number in (0, math.prod(entry.shape), 1)]
     padded = reshaped(make("Pack", parts, N=entry.parts, T=dtype), dtype, [-1])
-    return reshaped(make("Slice", [padded, *span], T=dtype, Index=tf.int64), dtype, entry.shape)
+    return reshaped(make("StridedSlice", [padded, *span], T=dtype, Index=tf.int64), dtype, entry.shape)
 
 
 _DECODABLE = (tf.bool, tf.float32, tf.float64, tf.int32, tf.int64, tf.uint8)

@@ -54,14 +54,13 @@ def _makes_up_handle(definition: protos.NodeDef, library: Library) -> bool:
     known = ops.signature(definition.op)
     if known is None or definition.op in _PASSING_HANDLES:
         return False
-    declared = ("output_types", "Toutput_types") if known.is_stage else known.output_type_attrs
-    for name in declared:
+    for name in known.output_type_attrs:
         value = ops.attr(definition, name)
         if value.type == ops.RESOURCE or ops.RESOURCE in value.list.type:
             return True
     # A stage does not check its elements, so a function could receive a handle that was read from a file.
     for name in library.called_by(definition) if known.function_attrs else ():
-        taken = sum(argument.type == ops.RESOURCE for argument in library[name].signature.input_arg)
+        taken = [argument.type for argument in library[name].signature.input_arg].count(ops.RESOURCE)
         lists = (ops.attr(definition, argument.type_list_attr).list.type for argument in known.definition.input_arg)
         if taken and taken > sum(list(types).count(ops.RESOURCE) for types in lists):
             return True
@@ -72,7 +71,7 @@ def _definitions(pipeline: Pipeline) -> Iterator[tuple[Node, protos.NodeDef]]:
     """Yields every node that can run, with the first stage that runs it."""
     library, seen = pipeline.library, set()
     for stage in pipeline.nodes():
-        pending = [stage.definition] if stage.definition.op else []
+        pending = [stage.definition] if stage.is_op else []
         for definition in pending:
             yield stage, definition
             for name in library.called_by(definition):
@@ -86,21 +85,22 @@ class Audit:
 
     Attributes:
         needs: by permission.
-        refusal: the message about the first op that is never allowed, if there is one.
+        never_allowed: a message for each op that no permission covers.
     """
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self.needs: dict[str, Need] = {}
-        self.refusal: str | None = None
+        self.never_allowed: dict[str, str] = {}
         self._opens_files = False
         names_files = False
         for stage, definition in _definitions(pipeline):
             op = definition.op
             if reason := why_never(definition, pipeline.library):
-                self.refusal = self.refusal or (
+                self.never_allowed.setdefault(
+                    op,
                     f"The op {op} in the stage {self._name(stage)} {reason}, and no value of allow permits that. "
-                    "Ask the sender to write the dataset with serialize_dataset, which records such stages."
+                    "Ask the sender to write the dataset with serialize_dataset, which records such stages.",
                 )
             elif op in ops.PATH_INPUTS:
                 names_files = True
@@ -119,8 +119,8 @@ class Audit:
 
     def check(self, allow: frozenset[str] | None, writer: str) -> None:
         """Raises `NotAllowedError` unless `allow` covers the pipeline. None covers all that can be allowed."""
-        if self.refusal:
-            raise NotAllowedError(self.refusal)
+        for message in self.never_allowed.values():
+            raise NotAllowedError(message)
         missing = [need for permission, need in self.needs.items() if allow is not None and permission not in allow]
         if not missing:
             return

@@ -6,6 +6,8 @@ from dataset_serialization._graph import emitting, isolation, ops, running, tens
 from dataset_serialization._graph.pipeline import Node, Pipeline, make
 from dataset_serialization._tensorflow import datasets, protos, runtime, specs
 
+PRIVATE_MARK = "private"  # The name of a constant that holds a table or a variable that only its dataset can change.
+
 
 class RestoredDataset(datasets.VariantDataset):
     """A dataset that remembers its parts, so that writing it again copies no tensor through protobuf."""
@@ -32,7 +34,7 @@ def _bind_eagerly(pipeline: Pipeline, guarded: Pipeline) -> tf.data.Dataset:
     if values:
         # From now on the tables and variables are what has to be written, not their first contents.
         for node, value in zip(isolation.created_resources(pipeline.root), values, strict=True):
-            node.become(Node("Const", value=value))
+            node.become(Node("Const", definition=protos.NodeDef(name=PRIVATE_MARK), value=value))
     return RestoredDataset(variant, pipeline)
 
 
@@ -59,9 +61,9 @@ def _keeping_alive(pipeline: Pipeline) -> Node:
 def _bind_in_graph(pipeline: Pipeline, guarded: Pipeline) -> tf.data.Dataset:
     with runtime.on_host():
         graph = self_contained(guarded)
-    # Not a constant: folding one would evaluate the op with no function runtime.
-    serialized = tf.compat.v1.placeholder_with_default(graph, [])
     with tf.device("/device:CPU:0"):
+        # TensorFlow would fold the op on constant bytes, and fail. It cannot fold this zero.
+        serialized = tf.gather([graph], datasets.Dataset.range(0).cardinality())
         dataset = RestoredDataset(tf.raw_ops.DatasetFromGraph(graph_def=serialized), pipeline)
     stages = [node for node in pipeline.nodes() if node.op == "OptionsDataset"]
     # Concatenated messages merge, as the options of successive stages do.

@@ -12,7 +12,7 @@ from dataset_serialization._graph.pipeline import (
     Library,
     Node,
     Pipeline,
-    function_references,
+    constant,
     make,
     set_attr,
 )
@@ -35,36 +35,32 @@ def add_functions(library: Library, names: list[str]) -> None:
         if name not in library and (function := runtime.function_def(name)) is not None:
             library[name] = function
             for definition in function.node_def:
-                names += [reference.name for reference in function_references(definition)]
-                if definition.op not in ops.CLASSIFIED:
-                    names.append(definition.op)
+                names += library.called_by(definition) if ops.signature(definition.op) else [definition.op]
 
 
 class _Capture:
     def __init__(self) -> None:
         self._pipeline = Pipeline(Node(OPAQUE), Library())
-        # Both are keyed by the id of a tensor, which the node keeps alive.
+        # Both are keyed by the id of a tensor, which its stage or its call keeps alive.
         self._stages: dict[int, Node] = {}
         self._constants: dict[int, Node] = {}
-        self._weights: dict[Node, float] = {}
+        self._specs: dict[int, Any] = {}  # By the id of a stage.
+        self._described: set[Node] = set()
         self._graphs = whole_graph.Merger(self._pipeline)
 
     def run(self, dataset: tf.data.Dataset) -> Pipeline:
-        calls: dict[int, Any] = {}
+        descriptions: dict[int, Any] = {}
         pending = [dataset]
         while pending:
-            stage = pending[-1]
+            stage = pending.pop()
             key = id(datasets.variant_of(stage))
             if key in self._stages:
-                pending.pop()
                 continue
-            if id(stage) not in calls:
-                calls[id(stage)] = stage, self._describe(stage)
-            description = calls[id(stage)][1]
-            if missing := [source for source in _sources(description) if self._node(source) is None]:
-                pending += reversed(missing)
+            if id(stage) in descriptions:
+                self._stages[key] = self._add(stage, descriptions[id(stage)])
             else:
-                self._stages[key] = self._add(stage, description)
+                description = descriptions[id(stage)] = self._describe(stage)
+                pending += [stage, *reversed(_sources(description))]
         self._pipeline.root = self._stages[id(datasets.variant_of(dataset))]
         self._pipeline.element_spec = dataset.element_spec
         return self._pipeline
@@ -89,16 +85,19 @@ class _Capture:
         return call
 
     def _add(self, stage: tf.data.Dataset, description: Any) -> Node:
-        if isinstance(description, datasets.Dataset):
+        if datasets.is_dataset(description):
             return self._node(description)
         variant = datasets.variant_of(stage)
-        if isinstance(stage, RestoredDataset):
+        # Asking such a stage would ask each one before it in turn.
+        source = description.inputs[0] if description and datasets.keeps_spec(stage) else None
+        spec = self._specs[id(stage)] = self._specs[id(source)] if id(source) in self._specs else stage.element_spec
+        if type(stage) is RestoredDataset:
             node = self._add_restored(stage.pipeline.clone())
         elif description is None:
             node = self._graphs.add(variant, type(stage).__name__.lstrip("_"))
         else:
-            node = self._add_call(stage, description)
-        node.spec = stage.element_spec
+            node = self._add_call(variant, spec, description)
+        node.spec = spec
         node.value = variant if runtime.is_eager(variant) else None
         return node
 
@@ -110,7 +109,7 @@ class _Capture:
         pipeline.recorded += restored.recorded
         return restored.root
 
-    def _add_call(self, stage: tf.data.Dataset, call: stages.Call) -> Node:
+    def _add_call(self, variant: tf.Tensor, spec: Any, call: stages.Call) -> Node:
         signature: Any = ops.signature(call.op)
         node = Node(call.op, definition=protos.NodeDef(op=call.op))
         attrs = node.definition.attr
@@ -123,7 +122,7 @@ class _Capture:
                 set_attr(attrs[argument.type_list_attr], [getattr(item, "dtype", tf.variant) for item in items])
             elif argument.type_attr:
                 set_attr(attrs[argument.type_attr], value.dtype)
-        for name, value in running.structure(specs.flat_tensor_specs(stage.element_spec)).items():
+        for name, value in running.structure(specs.flat_tensor_specs(spec)).items():
             if name in signature.attrs:
                 set_attr(attrs[name], value)
         for name, value in call.attrs.items():
@@ -131,10 +130,11 @@ class _Capture:
                 attrs[name].func.name = function = tf.compat.as_str(value.function.name)
                 add_functions(self._pipeline.library, [function])
             elif value is not None:
-                set_attr(attrs[name], bool(value) if name in _bool_attrs(signature) else value)
-        self._weights[node] = _STAGE_BYTES
+                is_flag = ops.attr(node.definition, name).HasField("b")
+                set_attr(attrs[name], bool(value) if is_flag else value)
+        self._described.add(node)
         if call.forgotten:
-            self._recall(node, datasets.variant_of(stage), call.forgotten)
+            self._recall(node, variant, call.forgotten)
         return node
 
     def _recall(self, node: Node, variant: tf.Tensor, forgotten: dict[str, Any]) -> None:
@@ -147,21 +147,23 @@ class _Capture:
         total, pending = 0.0, [node]
         while pending and total < _LIGHT_BYTES:
             node = pending.pop()
-            is_live_constant = node.op == "Const" and node.value is not None
-            total += tensors.byte_size(node.value) if is_live_constant else self._weights.get(node, math.inf)
+            if node.op == "Const":
+                total += node.definition.ByteSize() if node.value is None else tensors.byte_size(node.value)
+            else:
+                total += _STAGE_BYTES if node in self._described else math.inf
             pending += node.inputs
         return total < _LIGHT_BYTES
 
     def _input(self, value: Any) -> Node:
         if isinstance(value, str):
             node = make(value)
-            self._weights[node] = 0
+            self._described.add(node)
             return node
-        if isinstance(value, datasets.Dataset):
+        if datasets.is_dataset(value):
             return self._node(value)
         if id(value) not in self._constants:
             holds_datasets = _is_variant(value) and _holds_datasets(value)
-            self._constants[id(value)] = self._datasets_in(value) if holds_datasets else Node("Const", value=value)
+            self._constants[id(value)] = self._datasets_in(value) if holds_datasets else constant(value)
         return self._constants[id(value)]
 
     def _datasets_in(self, tensor: tf.Tensor) -> Node:
@@ -173,15 +175,11 @@ class _Capture:
         return node
 
 
-def _bool_attrs(signature: ops.Signature) -> list[str]:
-    return [name for name, default in signature.defaults.items() if default.HasField("b")]
-
-
 def _sources(description: Any) -> list[tf.data.Dataset]:
     if not isinstance(description, stages.Call):
         return [] if description is None else [description]
     items = (item for value in description.inputs for item in (value if isinstance(value, list) else [value]))
-    return [item for item in items if isinstance(item, datasets.Dataset)]
+    return [item for item in items if datasets.is_dataset(item)]
 
 
 def _is_variant(value: Any) -> bool:

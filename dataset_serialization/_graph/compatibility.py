@@ -13,16 +13,17 @@ _HINTS = frozenset({"debug_name", "force_synchronous", "grad_a", "grad_b", "grad
 def adapt(pipeline: Pipeline, writer: str) -> None:
     """Drops the hints that this TensorFlow does not know, and refuses anything else that it lacks."""
     nodes = pipeline.nodes()
-    for definition in (*(node.definition for node in nodes if node.definition.op), *pipeline.library.inside(nodes)):
+    for definition in (*(node.definition for node in nodes if node.is_op), *pipeline.library.inside(nodes)):
         known = ops.signature(definition.op)
         if known is None:
             if definition.op not in pipeline.library:
                 raise _lacking(f"the op {definition.op}", writer)
             continue
-        for name in [name for name in definition.attr if name not in known.attrs and not name.startswith("_")]:
-            if name not in _HINTS:
+        for name in set(definition.attr) - known.attrs:
+            if name in _HINTS:
+                del definition.attr[name]
+            elif not name.startswith("_"):
                 raise _lacking(f"the attribute {name!r} of the op {definition.op}", writer)
-            del definition.attr[name]
 
 
 def _lacking(what: str, writer: str) -> SerializationError:

@@ -7,23 +7,44 @@ import tensorflow as tf
 
 from dataset_serialization._errors import SizeLimitError
 from dataset_serialization._graph import ops, parsing, tensors
-from dataset_serialization._graph.pipeline import ARGUMENT, OUTPUT, Library, Node, in_order
+from dataset_serialization._graph.pipeline import ARGUMENT, OUTPUT, Library, Node, copy_nodes, in_order
 from dataset_serialization._tensorflow import protos
 
 MAX_MESSAGE_BYTES = 2**31 - 1  # Protobuf's limit.
+BOX_CONTENTS = "box_contents"
+# Takes tensors, and returns a graph whose node `BOX_CONTENTS` yields them.
+Box = Callable[[list[tf.Tensor]], bytes]
 
 
-def to_graph(root: Node, library: Library) -> protos.GraphDef:
-    """Returns a graph in the form that `DatasetFromGraph` takes."""
-    graph = protos.GraphDef()
+def to_graph(root: Node, library: Library, box: Box | None = None) -> protos.GraphDef:
+    """Returns a graph in the form that `DatasetFromGraph` takes. With a `box`, nodes that have a value come from it."""
+    nodes = in_order([root], _has_value if box else None)
+    if any(node.op in library for node in nodes):
+        root = _with_calls_inlined(root, library)
+        nodes = in_order([root], _has_value if box else None)
+    live = list(filter(_has_value, nodes)) if box else []
+    graph = protos.GraphDef.FromString(box([node.value for node in live])) if box and live else protos.GraphDef()
     graph.versions.producer = tf.version.GRAPH_DEF_VERSION
-    nodes = in_order([root])
-    references = _add_nodes(graph.node, nodes, {}, lambda name, node, index: f"{name}:{index}" if index else name)
+    bound = {node: f"{BOX_CONTENTS}:{index}" for index, node in enumerate(live)}
+    references = _add_nodes(graph.node, nodes, bound, lambda name, node, index: f"{name}:{index}" if index else name)
     result = graph.node.add(name="dataset", op="_Retval", input=[references[root]])
     result.attr["T"].type = ops.VARIANT
     result.attr["index"].i = 0
-    graph.library.function.extend([library[name] for name in library.reachable(nodes)])
+    graph.library.function.extend([library[name] for name in library.reachable(n for n in nodes if n not in bound)])
     return graph
+
+
+def _with_calls_inlined(root: Node, library: Library) -> Node:
+    """`DatasetFromGraph` cannot call a function. The only such calls are to the package's own path functions."""
+    root = copy_nodes(root)
+    for node in in_order([root]):
+        if node.op in library:
+            node.become(parsing.parse_function(library[node.op], library, node.inputs).results[0])
+    return root
+
+
+def _has_value(node: Node) -> bool:
+    return node.value is not None
 
 
 def fill_function(
@@ -32,9 +53,9 @@ def fill_function(
     """Makes `function` return the dataset `root`. `arguments` are the nodes to be passed in, with their types."""
 
     def reference(name: str, node: Node, index: int) -> str:
+        if index == 0 and (known := ops.signature(node.op)) and known.first_output:
+            return f"{name}:{known.first_output}:0"
         outputs = parsing.output_arguments(node.op, library) or []
-        if index == 0 and not (outputs[0].number_attr or outputs[0].type_list_attr):
-            return f"{name}:{outputs[0].name}:0"
         output, span = next(item for item in ops.argument_spans(outputs, node.definition) if index in item[1])
         return f"{name}:{output}:{index - span.start}"
 
@@ -68,18 +89,19 @@ def _add_nodes(
     for node in nodes:
         if node in bound or node.op in (OUTPUT, ARGUMENT):
             continue
-        definition = definitions.add()
+        name = names[node] = f"node_{len(names)}"
         if node.op == "Const" and node.value is not None:
+            definition = definitions.add(name=name, op="Const")
             definition.attr["dtype"].type = node.dtype
             tensors.fill_proto(definition.attr["value"].tensor, node.value)
-        else:
-            definition.CopyFrom(node.definition)
-            del definition.input[:]
-        definition.op = node.op
-        definition.name = names[node] = f"node_{len(names)}"
+            continue
+        definition = definitions.add()
+        definition.CopyFrom(node.definition)
+        definition.name = name
+        definition.ClearField("input")
         if node.inputs or node.controls:
-            definition.input.extend([references[source] for source in node.inputs])
-            definition.input.extend([f"^{names[source]}" for source in node.controls if source in names])
+            controls = [f"^{names[source]}" for source in node.controls if source in names]
+            definition.input.extend([references[source] for source in node.inputs] + controls)
     return references
 
 

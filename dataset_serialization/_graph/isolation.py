@@ -66,7 +66,7 @@ def isolate(pipeline: Pipeline) -> None:
     renew_own_state(nodes)
     for node in nodes:
         make_anonymous(node)
-        if node.definition.op:
+        if node.is_op:
             _isolate_node(node.definition, names, token)
             node.op = node.definition.op
     for name, function in library.items():

@@ -1,7 +1,6 @@
 """What is known about each op: its effects, and the shape of its signature."""
 
 import dataclasses
-import functools
 import importlib.resources
 import re
 from collections.abc import Iterator
@@ -65,32 +64,35 @@ class Signature:
     attrs: frozenset[str]
     defaults: dict[str, protos.AttrValue]
     function_attrs: tuple[str, ...]
-    output_type_attrs: frozenset[str]
+    output_type_attrs: frozenset[str]  # For a stage, those of its elements.
+    first_output: str | None  # Unless that is a list.
     is_stage: bool
 
 
-@functools.lru_cache(maxsize=4096)
-def _signature(op: str) -> Signature:
-    definition = runtime.op_def(op)
-    if definition is None:
-        raise KeyError(op)  # Not cached: a library may register the op later.
-    outputs = definition.output_arg
-    return Signature(
-        definition,
-        frozenset(attr.name for attr in definition.attr),
-        {attr.name: attr.default_value for attr in definition.attr if attr.HasField("default_value")},
-        tuple(attr.name for attr in definition.attr if "func" in attr.type),
-        frozenset(arg.type_attr or arg.type_list_attr for arg in outputs) - {""},
-        bool(re.search(r"Dataset(V\d+)?$", op)) and [arg.type for arg in outputs] == [VARIANT],
-    )
+class _Signatures(dict[str, Signature | None]):
+    def __missing__(self, op: str) -> Signature | None:
+        definition = runtime.op_def(op)
+        if definition is None:
+            return None  # Not kept: a library may register the op later.
+        outputs = definition.output_arg
+        is_stage = bool(re.search(r"Dataset(V\d+)?$", op)) and [output.type for output in outputs] == [VARIANT]
+        type_attrs = ["output_types", "Toutput_types"] if is_stage else [o.type_attr or o.type_list_attr for o in outputs]
+        attrs = frozenset(attr.name for attr in definition.attr)
+        first = outputs[0] if outputs and not (outputs[0].number_attr or outputs[0].type_list_attr) else None
+        self[op] = Signature(
+            definition,
+            attrs,
+            {attr.name: attr.default_value for attr in definition.attr if attr.HasField("default_value")},
+            tuple(attr.name for attr in definition.attr if "func" in attr.type),
+            attrs.intersection(type_attrs),
+            first.name if first else None,
+            is_stage,
+        )
+        return self[op]
 
 
-def signature(op: str) -> Signature | None:
-    """Returns None for the name of a function, or for an op that this TensorFlow lacks."""
-    try:
-        return _signature(op)
-    except KeyError:
-        return None
+# Returns None for the name of a function, or for an op that this TensorFlow lacks.
+signature = _Signatures().__getitem__
 
 
 def argument_spans(arguments: list[protos.OpDef.ArgDef], node: protos.NodeDef) -> Iterator[tuple[str, range]]:
@@ -109,13 +111,15 @@ def argument_spans(arguments: list[protos.OpDef.ArgDef], node: protos.NodeDef) -
 def input_positions(node: protos.NodeDef, name: str) -> range:
     """Returns where the input `name` is among the node's inputs; nowhere if its op has none."""
     known = signature(node.op)
-    return dict(argument_spans(known.definition.input_arg, node)).get(name, range(0)) if known else range(0)
+    spans = argument_spans(known.definition.input_arg, node) if known else ()
+    return next((span for found, span in spans if found == name), range(0))
 
 
 def attr(node: protos.NodeDef, name: str) -> protos.AttrValue:
     """Returns an attribute or its default. Indexing `node.attr` would add a missing one."""
-    if name in node.attr:
-        return node.attr[name]
+    attrs = node.attr
+    if name in attrs:
+        return attrs[name]
     known = signature(node.op)
     return known.defaults.get(name, _NO_VALUE) if known else _NO_VALUE
 

@@ -84,8 +84,8 @@ def output_arguments(op: str, library: Library) -> list[protos.OpDef.ArgDef] | N
 
 
 def _first_position(node: Node, output: str, library: Library) -> int:
+    if (known := ops.signature(node.op)) and known.first_output == output:
+        return 0
     outputs = output_arguments(node.op, library)
     # The audit refuses an op that this TensorFlow lacks, with a better message than a parser has.
-    if outputs is None or outputs[0].name == output:
-        return 0
-    return dict(ops.argument_spans(outputs, node.definition))[output].start
+    return 0 if outputs is None else dict(ops.argument_spans(outputs, node.definition))[output].start

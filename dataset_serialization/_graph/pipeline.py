@@ -1,6 +1,7 @@
 """The value that every pass works on: a graph of nodes, its functions, its tensors and its files."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -55,6 +56,11 @@ class Node:
         return twin
 
     @property
+    def is_op(self) -> bool:
+        """Whether `definition` describes the node."""
+        return self.definition.op != ""
+
+    @property
     def is_stage(self) -> bool:
         known = ops.signature(self.op)
         return known.is_stage if known else self.op == OPAQUE
@@ -81,14 +87,27 @@ class Node:
     def scalar(self, name: str) -> Any:
         """Returns the input `name` as a Python value, or None if it is not a constant."""
         source = self.input(name)
-        return source.tensor().numpy() if source and source.op == "Const" else None
+        if source is None or source.op != "Const":
+            return None
+        numbers = source.attr("value").tensor.int64_val
+        return numbers[0] if len(numbers) == 1 else source.tensor().numpy()
 
 
 _NO_ATTRIBUTES = protos.NodeDef()
 
 
 def constant(value: Any, dtype: tf.DType | None = None) -> Node:
-    return Node("Const", value=tf.convert_to_tensor(value, dtype))
+    tensor = value if tf.is_tensor(value) else tf.convert_to_tensor(value, dtype)
+    if tensor.dtype in (tf.int64, tf.bool) and tensor.ndim == 0:
+        return Node("Const", definition=_scalar_definition(tensor.numpy().item()))
+    return Node("Const", value=tensor)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _scalar_definition(number: int) -> protos.NodeDef:
+    """Most inputs of most stages are such counts and flags."""
+    tensor = tf.make_tensor_proto(number, tf.bool if isinstance(number, bool) else tf.int64)
+    return protos.NodeDef(op="Const", attr={"dtype": {"type": tensor.dtype}, "value": {"tensor": tensor}})
 
 
 def make(op: str, inputs: Sequence[Node] = (), **attrs: Any) -> Node:
@@ -109,14 +128,21 @@ def set_attr(attr: protos.AttrValue, value: Any) -> None:
     elif isinstance(value, tf.DType):
         attr.type = value.as_datatype_enum
     elif isinstance(value, tf.TensorShape):
-        attr.shape.CopyFrom(value.as_proto())
+        fill_shape(attr.shape, value)
     elif isinstance(value, protos.AttrValue):
         attr.CopyFrom(value)
     elif value and isinstance(value[0], tf.TensorShape):
-        attr.list.shape.extend([shape.as_proto() for shape in value])
+        for shape in value:
+            fill_shape(attr.list.shape.add(), shape)
     else:
         attr.list.SetInParent()
         attr.list.type.extend([dtype.as_datatype_enum for dtype in value])
+
+
+def fill_shape(proto: Any, shape: tf.TensorShape) -> None:
+    proto.unknown_rank = shape.rank is None
+    for size in shape.as_list() if shape.rank else ():
+        proto.dim.add(size=-1 if size is None else size)
 
 
 def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
@@ -124,20 +150,24 @@ def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) 
     order: list[Node] = []
     finished: dict[Node, bool] = {}
     # Not recursive: a pipeline may have thousands of stages.
-    pending = [(root, False) for root in reversed(list(roots))]
-    while pending:
-        node, expanded = pending.pop()
-        if expanded:
+    path: list[tuple[Any, Iterator[Node]]] = [(None, iter(roots))]
+    while path:
+        for node in path[-1][1]:
+            if node in finished:
+                if not finished[node]:
+                    raise ValueError("the graph has a cycle")
+            elif (node.inputs or node.controls) and not (stop and stop(node)):
+                finished[node] = False
+                path.append((node, iter((*node.inputs, *node.controls))))
+                break
+            else:
+                finished[node] = True
+                order.append(node)
+        else:
+            node = path.pop()[0]
             finished[node] = True
             order.append(node)
-        elif node not in finished:
-            finished[node] = False
-            pending.append((node, True))
-            if not (stop and stop(node)):
-                pending += [(source, False) for source in reversed((*node.inputs, *node.controls))]
-        elif not finished[node]:
-            raise ValueError("the graph has a cycle")
-    return order
+    return order[:-1]
 
 
 def copy_nodes(root: Node) -> Node:
@@ -149,35 +179,38 @@ def copy_nodes(root: Node) -> Node:
     return twins[root]
 
 
-def function_references(definition: protos.NodeDef) -> Iterator[Any]:
-    """Yields each message in the node's attributes that names a function."""
+def function_references(definition: protos.NodeDef) -> list[Any]:
+    """Returns each message in the node's attributes that names a function."""
     known = ops.signature(definition.op)
+    references = []
     for name in known.function_attrs if known else sorted(definition.attr):
         value = ops.attr(definition, name)
-        if value.HasField("func"):
-            yield value.func
-        else:
-            yield from value.list.func
+        references += [value.func] if value.HasField("func") else value.list.func
+    return references
 
 
 class Library(dict[str, protos.FunctionDef]):
     """Functions by name."""
 
     def called_by(self, definition: protos.NodeDef) -> list[str]:
-        names = [reference.name for reference in function_references(definition)]
-        return [definition.op, *names] if definition.op in self else names
+        op = definition.op
+        if op in self:
+            return [op]
+        known = ops.signature(op)
+        if not op or (known and not known.function_attrs):
+            return []
+        return [reference.name for reference in function_references(definition)]
 
     def reachable(self, nodes: Iterable[Node]) -> list[str]:
         """Returns the functions that `nodes` call, however indirectly, in the order of their first mention."""
-        found = {name: None for node in nodes if node.definition.op for name in self.called_by(node.definition)}
-        names = list(found)
-        for name in names:
-            for definition in self[name].node_def:
-                for callee in self.called_by(definition):
-                    if callee not in found:
-                        found[callee] = None
-                        names.append(callee)
-        return names
+        found: dict[str, None] = {}
+        callers = [node.definition for node in nodes if node.op != "Const"]
+        for definition in callers:
+            for name in self.called_by(definition):
+                if name not in found:
+                    found[name] = None
+                    callers += self[name].node_def
+        return list(found)
 
     def inside(self, nodes: Iterable[Node]) -> Iterator[protos.NodeDef]:
         """Yields every node in the functions that `nodes` call."""
@@ -222,6 +255,7 @@ class Pipeline:
         outside_files: the known files that do not travel.
         reads_outside_files: whether it reads any file that does not travel, known or not.
         recorded: the stages whose output was stored in their place.
+        recorded_counts: how many elements each recording of this write gave.
         keep_alive: tensors that own the folders of embedded files.
     """
 
@@ -232,6 +266,7 @@ class Pipeline:
     outside_files: list[File] = dataclasses.field(default_factory=list)
     reads_outside_files: bool = False
     recorded: list[str] = dataclasses.field(default_factory=list)
+    recorded_counts: list[int] = dataclasses.field(default_factory=list)
     keep_alive: list[tf.Tensor] = dataclasses.field(default_factory=list)
 
     def nodes(self) -> list[Node]:

@@ -9,13 +9,12 @@ from typing import Any
 import tensorflow as tf
 
 from dataset_serialization._graph import emitting, ops
-from dataset_serialization._graph.pipeline import OUTPUT, Library, Node, copy_nodes, in_order, make
-from dataset_serialization._tensorflow import protos
+from dataset_serialization._graph.pipeline import Library, Node, make
+from dataset_serialization._tensorflow import protos, runtime
 
 # `DatasetFromGraph` takes no arguments, so tensors reach the graph through a variable, for the length of one call.
 _BOX_NAME = f"dataset_serialization_{secrets.token_hex(8)}"
 _box_lock = threading.RLock()
-_SCALAR, _UNKNOWN = tf.TensorShape([]), tf.TensorShape(None)
 
 
 @functools.cache
@@ -46,30 +45,31 @@ def evaluate(root: Node, library: Library, others: Sequence[tuple[Node, tf.DType
         return tf.raw_ops.OptionalGetValue(optional=packed, output_types=types, output_shapes=[None] * len(types))
     if root.value is not None:
         return [root.value]
-    values = []
-    if any(node.value is not None for node in in_order([root], _has_value)):
-        root = copy_nodes(root)
-        values = _read_from_box([node for node in in_order([root], _has_value) if node.value is not None])
-    graph = tf.constant(emitting.serialize_message(emitting.to_graph(root, library), "The graph"))
+    values: list[tf.Tensor] = []
+
+    def box(tensors: list[tf.Tensor]) -> bytes:
+        values.extend(tensors)
+        return _opening_box(tuple(tensor.dtype for tensor in tensors))
+
+    graph = tf.constant(emitting.serialize_message(emitting.to_graph(root, library, box), "The graph"))
     if not values:
-        return [_builder(False)(graph)]
+        return [runtime.call(_builder(False), graph)]
     with _box_lock:
-        return [_builder(True)(graph, tf.raw_ops.OptionalFromValue(components=values))]
+        return [runtime.call(_builder(True), graph, tf.raw_ops.OptionalFromValue(components=values))]
 
 
-def _has_value(node: Node) -> bool:
-    return node.value is not None
-
-
-def _read_from_box(nodes: list[Node]) -> list[tf.Tensor]:
-    values: list[Any] = [node.value for node in nodes]
-    box = make("VarHandleOp", dtype=tf.variant, shape=_SCALAR, shared_name=_BOX_NAME)
-    contents = make("ReadVariableOp", [box], dtype=tf.variant)
-    types = [value.dtype for value in values]
-    opened = make("OptionalGetValue", [contents], output_types=types, output_shapes=[_UNKNOWN] * len(types))
-    for index, node in enumerate(nodes):
-        node.become(Node(OUTPUT, [opened], index=index))
-    return values
+@functools.lru_cache(maxsize=64)
+def _opening_box(types: tuple[tf.DType, ...]) -> bytes:
+    steps = {
+        "box": make("VarHandleOp", dtype=tf.variant, shape=tf.TensorShape([]), shared_name=_BOX_NAME),
+        "box_value": make("ReadVariableOp", dtype=tf.variant),
+        emitting.BOX_CONTENTS: make("OptionalGetValue", **structure([tf.TensorSpec(None, dtype) for dtype in types])),
+    }
+    graph = protos.GraphDef()
+    for name, node in steps.items():
+        previous = [definition.name for definition in graph.node[-1:]]
+        graph.node.add(name=name, op=node.op, input=previous, attr=node.definition.attr)
+    return graph.SerializeToString()
 
 
 def variant_of(stage: Node, library: Library) -> tf.Tensor:
@@ -77,7 +77,15 @@ def variant_of(stage: Node, library: Library) -> tf.Tensor:
 
 
 def cardinality(variant: tf.Tensor) -> int:
-    return int(tf.raw_ops.DatasetCardinality(input_dataset=variant))
+    return int(runtime.call(_counter(), variant))
+
+
+@functools.cache
+def _counter() -> Any:
+    def count(variant: tf.Tensor) -> tf.Tensor:
+        return tf.raw_ops.DatasetCardinality(input_dataset=variant)
+
+    return tf.function(count, autograph=False).get_concrete_function(tf.TensorSpec([], tf.variant))
 
 
 def flat_specs(stage: Node) -> list[tf.TensorSpec]:

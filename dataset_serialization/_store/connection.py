@@ -37,6 +37,10 @@ class Connection:
     def in_transaction(self) -> bool:
         return self._sqlite.in_transaction
 
+    @property
+    def has_written(self) -> bool:
+        return self._sqlite.total_changes > 0
+
     @contextlib.contextmanager
     def savepoint(self) -> Iterator[Callable[[], object]]:
         """Undoes the block's changes if it fails or calls what is yielded. The enclosing transaction goes on."""

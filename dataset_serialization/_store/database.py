@@ -39,7 +39,7 @@ class Database:
             with self._transaction(write=False) as connection:
                 schema.check(connection)
             on_failure.pop_all()
-        self.close = weakref.finalize(self, _settle_and_close, self._idle, self._process, writable)
+        self.close = weakref.finalize(self, _settle_and_close, self._idle, self._process)
 
     def reading(self) -> contextlib.AbstractContextManager[Connection]:
         """A consistent view. Inside this thread's `writing`, it shows the changes so far."""
@@ -172,8 +172,9 @@ def _close_all(connections: list[Connection]) -> None:
         connections.pop().close()
 
 
-def _settle_and_close(connections: list[Connection], process: int, wrote: bool) -> None:
+def _settle_and_close(connections: list[Connection], process: int) -> None:
     if connections and process == os.getpid():
+        wrote = any(connection.has_written for connection in connections)
         with contextlib.closing(connections.pop()) as last:
             _close_all(connections)
             journal.settle(last, wrote=wrote)

@@ -5,7 +5,7 @@ from dataset_serialization._store.connection import Connection
 
 FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"TFCS", "big")
-PAGE_BYTES = 4096
+PAGE_BYTES = 8192  # Larger pages speed up large clients a little, and slow down small ones a lot.
 
 _TABLES = {
     "properties": "(name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID",

@@ -59,7 +59,9 @@ def is_rebuilt(cls: type) -> bool:
 
 
 def _candidates(module: str, name: str, base: type, known: Sequence[type]) -> Iterator[Any]:
-    yield from (cls for cls in known if cls.__qualname__ == name)
+    yield from (cls for cls in known if (cls.__module__, cls.__qualname__) == (module, name))
+    # A class that cloudpickle sent by value has lost the function that it was defined in.
+    yield from (cls for cls in known if cls.__name__ == name.rpartition(".")[2])
     yield _attribute(module, name)
     yield from (cls for script in _SCRIPTS if _is_defined_in(cls := _attribute(script, name), _SCRIPTS))
     if module in sys.modules:

@@ -16,9 +16,18 @@ Dataset = dataset_ops.DatasetV2
 _debug_mode_lock = threading.RLock()
 
 
+def is_dataset(value: Any) -> bool:
+    return Dataset in type(value).__mro__  # isinstance is slow for an abstract class.
+
+
 def check_is_dataset(value: Any) -> None:
     if not isinstance(value, Dataset):
         raise TypeError(f"Expected a tf.data.Dataset, but got a {type(value).__name__}.")
+
+
+def keeps_spec(dataset: tf.data.Dataset) -> bool:
+    """Whether the dataset's `element_spec` is simply that of its input."""
+    return type(dataset).element_spec is dataset_ops.UnaryUnchangedStructureDataset.element_spec
 
 
 def variant_of(dataset: tf.data.Dataset) -> tf.Tensor:

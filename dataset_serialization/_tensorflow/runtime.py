@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.client import pywrap_tf_session
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_def_registry
 from tensorflow.python.ops import script_ops
 
@@ -17,15 +17,24 @@ from dataset_serialization._tensorflow import protos
 ANONYMOUS_NAME = context.anonymous_name().encode()
 
 
-@contextlib.contextmanager
-def on_host() -> Iterator[None]:
+_CPU = "/device:CPU:0"
+_IN_THIS_THREAD = ("executor_type", "SINGLE_THREADED_EXECUTOR", "config_proto", b"")
+
+
+def on_host() -> contextlib.AbstractContextManager[Any]:
     """Runs ops eagerly on the CPU, whatever graph or device the caller is in."""
-    if tf.executing_eagerly():
-        with tf.device("/device:CPU:0"):
-            yield
-    else:
-        with tf.init_scope(), context.eager_mode(), tf.device("/device:CPU:0"):
-            yield
+    return context.device(_CPU) if context.executing_eagerly() else _out_of_graph()
+
+
+@contextlib.contextmanager
+def _out_of_graph() -> Iterator[None]:
+    with tf.init_scope(), context.eager_mode(), context.device(_CPU):
+        yield
+
+
+def call(function: Any, *arguments: tf.Tensor) -> tf.Tensor:
+    """Calls a concrete function that has one result, without its argument matching or a thread pool."""
+    return execute.execute(function.name, 1, list(arguments), _IN_THIS_THREAD, context.context())[0]
 
 
 def is_eager(tensor: tf.Tensor) -> bool:

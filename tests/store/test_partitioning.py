@@ -15,6 +15,7 @@ Pair = collections.namedtuple("Pair", ["z", "a"])
 class PartitionTest(StoreTestCase):
     @parameterized.named_parameters(
         ("dense", lambda i: Pair(tf.cast(i, tf.float64) / 3, (i > 2, tf.strings.as_string([i, i])))),
+        ("odd_arrays", lambda i: (tf.cast(i, tf.bfloat16), tf.zeros([2, 0]), tf.zeros([0], tf.string), "nul\0")),
         ("changing_shape", lambda i: tf.range(i)),
         ("ragged", lambda i: tf.ragged.range([i, 2])),
         ("sparse", lambda i: tf.sparse.from_dense([i, 0, 1])),
@@ -22,11 +23,12 @@ class PartitionTest(StoreTestCase):
     )
     def test_each_client_has_its_elements_in_order(self, make):
         pooled = D.range(7).map(lambda i: {"user": i * i % 3, "value": make(i)})
-        store = self.open()
-        store.add_partitioned(pooled, lambda element: element["user"])
         expected = {str(user): [each for each in values(pooled) if each["user"] == user] for user in (0, 1)}
-        self.assertEqual(contents(store), expected)
-        self.assertEqual((store.element_spec, store.cardinality("0")), (pooled.element_spec, 3))
+        for key_fn in (lambda element: element["user"], lambda element: int(element["user"].numpy())):
+            store = self.open("w")
+            store.add_partitioned(pooled, key_fn)
+            self.assertEqual(contents(store), expected)
+            self.assertEqual((store.element_spec, store.cardinality("0")), (pooled.element_spec, 3))
 
     @parameterized.named_parameters(
         ("traced", lambda name, number: name),

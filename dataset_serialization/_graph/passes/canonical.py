@@ -25,6 +25,7 @@ _DROPPED_ATTRS = frozenset(
         "forward_function_name",
     }
 )
+_TFRECORD_READERS = ("TFRecordDataset", "TFRecordDatasetV2")
 _TFRECORD_BUFFER_BYTES = 256 * 2**10
 
 
@@ -38,19 +39,29 @@ def _words(name: str) -> str:
 
 
 def normalize(functions: Sequence[protos.FunctionDef], names: dict[str, str]) -> None:
+    """Takes the pipeline's functions and, last, the pipeline itself, which is not in `names`."""
     outputs = {
         function.signature.name: {output.name: f"output_{i}" for i, output in enumerate(function.signature.output_arg)}
         for function in functions
     }
     for function in functions:
-        _spell_out_buffer_sizes(function)
-        _rename_nodes(function, outputs)
+        used = {definition.op for definition in function.node_def}
+        if not used.isdisjoint(_TFRECORD_READERS):
+            _spell_out_buffer_sizes(function)
+        is_main = function.signature.name not in names
+        # The nodes of the pipeline itself are numbered already.
+        if not (is_main and used.isdisjoint(names)):
+            _rename_nodes(function, outputs)
         function.signature.name = names.get(function.signature.name, function.signature.name)
         _drop(function.attr)
         for index in function.arg_attr:
             _drop(function.arg_attr[index].attr)
         for definition in function.node_def:
-            _clean(definition, names)
+            if not (is_main and definition.op == "Const"):
+                _clean(definition, names)
+            if is_main and definition.op == "VarHandleOp":
+                # Plain TensorFlow adds a suffix to each name, so anonymous variables would all become one.
+                definition.attr["shared_name"].s = definition.name.encode()
 
 
 def _drop(attrs: dict[str, protos.AttrValue]) -> None:
@@ -60,7 +71,7 @@ def _drop(attrs: dict[str, protos.AttrValue]) -> None:
 
 def _spell_out_buffer_sizes(function: protos.FunctionDef) -> None:
     """TensorFlow 2.22 writes -1 for the default, which 2.14 refuses."""
-    for reader in [definition for definition in function.node_def if definition.op.startswith("TFRecordDataset")]:
+    for reader in [definition for definition in function.node_def if definition.op in _TFRECORD_READERS]:
         source = next((d for d in function.node_def if reader.input[2] == f"{d.name}:output:0"), None)
         if source and source.op == "Const" and tf.make_ndarray(source.attr["value"].tensor) == -1:
             size = function.node_def.add(name=f"{reader.name}/default_buffer_size", op="Const", attr=source.attr)
@@ -106,21 +117,24 @@ def _rename_nodes(function: protos.FunctionDef, outputs: dict[str, dict[str, str
 
 
 def _clean(definition: protos.NodeDef, names: dict[str, str]) -> None:
+    op, attrs = definition.op, definition.attr
+    known = ops.signature(op)
     definition.device = ""
     definition.ClearField("experimental_debug_info")
-    for reference in function_references(definition):
-        reference.name = names[reference.name]
-        reference.ClearField("attr")  # Copies of the function's own.
-    known, attrs = ops.signature(definition.op), definition.attr
-    definition.op = names.get(definition.op, definition.op)
-    if definition.op in ops.CALLS:
+    if op in names:
+        definition.op = names[op]
+    elif known is None or known.function_attrs:
+        for reference in function_references(definition):
+            reference.name = names[reference.name]
+            reference.ClearField("attr")  # Copies of the function's own.
+    if op in ops.CALLS:
         isolation.drop_session_settings(definition)
     defaults = known.defaults if known else {}
     for key in list(attrs):
-        if key in _DROPPED_ATTRS or (key in defaults and attrs[key] == defaults[key]) or _is_numbered(key, attrs[key]):
+        if key in _DROPPED_ATTRS or (key in defaults and _is_implied(key, attrs[key], defaults[key])):
             del attrs[key]
 
 
-def _is_numbered(key: str, value: protos.AttrValue) -> bool:
-    """A name that the user gave a stage has no colon; `RangeDataset:2` is TensorFlow's."""
-    return key == "metadata" and b":" in protos.DatasetMetadata.FromString(value.s).name
+def _is_implied(key: str, value: protos.AttrValue, default: protos.AttrValue) -> bool:
+    # A name that the user gave a stage has no colon; `RangeDataset:2` is TensorFlow's.
+    return value == default or (key == "metadata" and b":" in protos.DatasetMetadata.FromString(value.s).name)

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from dataset_serialization._graph import audit, ops, paths, randomness, running
+from dataset_serialization._graph import audit, binding, ops, paths, randomness, running
 from dataset_serialization._graph.checkpoints import Checkpoint
 from dataset_serialization._graph.passes.resources import Resources
 from dataset_serialization._graph.pipeline import OPAQUE, Node, Pipeline
@@ -59,6 +59,8 @@ def _caches_to_record(
     """A cache has to be recorded where running its input again could give other values than it holds, or will."""
     random: set[Node] = set()
     changeable = {node for node, resource in resources.items() if resource and resource.is_mutable}
+    if changeable and not pipeline.op_names() & ops.MUTATIONS:
+        changeable = {node for node in changeable if node.definition.name != binding.PRIVATE_MARK}
     caches = {}
     for stage in stages:
         if randomness.varies(stage, pipeline.library) or randomness.is_open_stream(stage) or random & {*stage.inputs}:

@@ -65,7 +65,7 @@ def record_iteration(dataset: tf.data.Dataset, options: WriterOptions) -> Pipeli
     columns = Columns(spec, meter)
     elements = (specs.to_tensor_list(spec, specs.normalize_element(element, spec)) for element in dataset)
     meter.consume(name, None, elements, columns.append)
-    return Pipeline(_with_options_of(variant, columns, library), library, spec, recorded=[name])
+    return Pipeline(_with_options_of(variant, columns, library), library, spec, recorded=[name], recorded_counts=[columns.count])
 
 
 def settle_open_streams(pipeline: Pipeline, reasons: dict[Node, str], sender: tf.Tensor) -> None:
@@ -181,7 +181,7 @@ class _Job:
 
     def __init__(self, pipeline: Pipeline, stage: Node, name: str, bound: float, options: WriterOptions) -> None:
         self.stage, self.name = stage, name
-        self._library, self._bound = pipeline.library, bound
+        self._library, self._counts, self._bound = pipeline.library, pipeline.recorded_counts, bound
         self._spec = _spec_of(stage)
         if self._spec is None:
             raise SerializationError(f'The elements of the stage {name} have no known spec. Pass record="all".')
@@ -216,6 +216,7 @@ class _Job:
                 if own is None:
                     raise
                 raise own from own.__cause__
+        self._counts.append(columns.count)
         return _with_options_of(self._variant, columns, self._library)
 
 

@@ -1,0 +1,118 @@
+"""The four commands. Each returns what to show, and prints nothing itself."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from typing import Any
+
+import rich.console
+import tensorflow as tf
+
+from dataset_serialization import _files, _inspection, _presentation, _reader, _writer
+from dataset_serialization._archive import manifest, zip_writer
+from dataset_serialization._archive.zip_reader import Archive
+from dataset_serialization._cli import stores
+from dataset_serialization._options import permissions
+from dataset_serialization._store.client_store import ClientStore
+from dataset_serialization._text import printable
+
+
+@dataclasses.dataclass
+class Outcome:
+    """Attributes: results: lines of plain text, or things that rich draws."""
+
+    results: list[Any] = dataclasses.field(default_factory=list)
+    errors: list[str] = dataclasses.field(default_factory=list)
+
+    def show(self) -> None:
+        for result in self.results:
+            if isinstance(result, str):
+                print(result)
+            else:
+                rich.console.Console().print(result)
+
+    def attempt(self, path: str, work: Callable[[], list[Any]]) -> None:
+        try:
+            self.results += work()
+        except Exception as error:
+            message = error.message if isinstance(error, tf.errors.OpError) else str(error)
+            self.errors.append(f"{path}: {error.args[0] if isinstance(error, KeyError) else message}")
+
+
+def run(command: str, operands: list[str], options: dict[str, Any]) -> Outcome:
+    work: Any = {"inspect": _inspect, "head": _head, "verify": _verify, "convert": _convert}[command]
+    outcome = Outcome()
+    for group in [[path] for path in operands] if command == "verify" else [operands]:
+        outcome.attempt(group[0], lambda group=group: work(*group, **options))  # type: ignore[misc]
+    return outcome
+
+
+def _is_store(path: str) -> bool:
+    return not _files.is_url(path) and stores.is_store(path)
+
+
+def _inspect(path: str, *, json: bool) -> list[Any]:
+    if _is_store(path):
+        summary = stores.summary(path)
+        return [_as_json(summary) if json else stores.render(summary)]
+    info = _inspection.inspect_dataset(path)
+    return [_as_json({**vars(info), "element_spec": _presentation.describe_spec(info.element_spec)}) if json else info]
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, default=vars, indent=2)
+
+
+def _head(path: str, operand: str | None = None, *, n: int, allow: list[str], client: str | None) -> list[str]:
+    client = operand if client is None else client
+    if _is_store(path):
+        if client is None:
+            raise ValueError("This is a store. Give a client's id after the file.")
+        with ClientStore(path, allow=allow) as store:
+            if client not in store:
+                raise ValueError(f"The store has no client {client!r}.")
+            dataset = store.dataset_with_stand_ins(client)
+    elif client is not None:
+        raise ValueError("This is not a store, so it has no clients.")
+    else:
+        with _files.open_for_reading(path) as file:
+            dataset = _reader.read_dataset(file, allow=permissions(allow), stand_ins=True)
+    return [printable(_presentation.describe_element(element)) for element in dataset.take(n)]
+
+
+def _verify(path: str, *, allow: list[str]) -> list[str]:
+    if _is_store(path):
+        stores.verify(path, permissions(allow))
+    else:
+        with _files.open_for_reading(path) as file:
+            _reader.verify(file, permissions(allow))
+    return [f"{printable(path)}: ok"]
+
+
+def _convert(source: str, target: str, *, compression: str, saved_compression: str | None, allow: list[str]) -> list[str]:
+    packing = None if compression == "none" else compression
+    if tf.io.gfile.isdir(source):
+        if not tf.io.gfile.exists(tf.io.gfile.join(source, "dataset_spec.pb")):
+            raise ValueError("This folder was not written by Dataset.save: it has no dataset_spec.pb.")
+        dataset = tf.data.Dataset.load(source, compression=saved_compression)
+        unlimited: dict[str, Any] = {"max_serialized_size_bytes": None, "max_recorded_elements": None}
+        try:
+            _writer.save_dataset(dataset, target, record="all", compression=packing, **unlimited)
+        except (tf.errors.DataLossError, tf.errors.ResourceExhaustedError) as error:
+            raise ValueError(f"{error.message}. If the folder is compressed, pass --saved_compression.") from error
+        return []
+    with _files.open_for_reading(source) as file:
+        archive = Archive(file)
+        if manifest.NAME not in archive.members:
+            _writer.save_dataset(_reader.read_dataset(file, allow=permissions(allow)), target, compression=packing)
+            return []
+        # Copying the members needs none of the elements' classes, and runs nothing.
+        _reader.verify(file, None)
+        members = (zip_writer.Member(name, archive.chunks(name), archive.size_of(name)) for name in _parts(archive))
+        _files.write_atomically(target, zip_writer.write(members, deflate=packing is not None))
+    return []
+
+
+def _parts(archive: Archive) -> list[str]:
+    """Leaves out what another zip program added, and any name that could lead out of a folder."""
+    return [name for name in archive.members if name and manifest.is_plain_name(name) and not name.startswith("__")]

@@ -1,0 +1,133 @@
+"""Parses the command line and reports errors. It imports TensorFlow only once there is work to do."""
+
+import contextlib
+import dataclasses
+import importlib
+import math
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from absl import flags
+
+from dataset_serialization._options import DEFAULT_ALLOW
+from dataset_serialization._text import printable
+from dataset_serialization._version import VERSION
+
+PROGRAM = "dataset-serialization"
+USAGE = f"""\
+Looks inside serialized tf.data datasets and client stores.
+
+usage: {PROGRAM} COMMAND ...
+
+  inspect [--json] FILE                      describe a blob or a store; runs nothing
+  head [-n N] [--allow A,B] FILE [CLIENT]    print the first N elements (5 by default)
+  verify [--allow A,B] FILE...               check every checksum and the load policy; runs nothing
+  convert [--compression deflate] IN OUT     write a blob, a blob of TensorFlow Federated or a
+                                             Dataset.save folder in today's format
+
+  --allow              what the pipeline may do: read_files, write_files, network, or an op's name.
+                       The default is read_files; --allow= allows nothing.
+  --client             the client of a store, in place of CLIENT
+  --compression        none (the default) or deflate
+  --saved_compression  GZIP or SNAPPY, if Dataset.save was given one
+  --help, --version
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Command:
+    fewest_operands: int
+    most_operands: float
+    flags: tuple[str, ...]
+
+
+_COMMANDS = {
+    "inspect": _Command(1, 1, ("json",)),
+    "head": _Command(1, 2, ("n", "allow", "client")),
+    "verify": _Command(1, math.inf, ("allow",)),
+    "convert": _Command(2, 2, ("compression", "saved_compression", "allow")),
+}
+
+
+def _define_flags() -> flags.FlagValues:
+    values = flags.FlagValues()
+    for name in ("json", "version"):
+        flags.DEFINE_bool(name, False, "", flag_values=values)
+    flags.DEFINE_bool("help", False, "", short_name="h", flag_values=values)
+    flags.DEFINE_integer("n", 5, "", lower_bound=0, flag_values=values)
+    flags.DEFINE_string("client", None, "", flag_values=values)
+    flags.DEFINE_multi_string("allow", list(DEFAULT_ALLOW), "", flag_values=values)
+    flags.DEFINE_enum("compression", "none", ["none", "deflate"], "", flag_values=values)
+    flags.DEFINE_enum("saved_compression", None, ["GZIP", "SNAPPY"], "", flag_values=values)
+    return values
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Returns the exit status: 1 if the work failed, 2 if the command line is wrong."""
+    values = _define_flags()
+    try:
+        _, *words = values([PROGRAM, *arguments])
+        if values.help or values.version:
+            print(USAGE if values.help else f"{PROGRAM} {VERSION}\n", end="")
+            return 0
+        options = _options_for(words, values)
+    except flags.Error as error:
+        _report("error", f"{error} (see {PROGRAM} --help)")
+        return 2
+    with warnings.catch_warnings(record=True) as caught, _silenced():
+        commands = importlib.import_module("dataset_serialization._cli.commands")
+        outcome = commands.run(words[0], words[1:], options)
+    outcome.show()
+    for warning in caught if not outcome.errors else ():
+        if warning.category is UserWarning:
+            _report("warning", str(warning.message))
+    for error_line in outcome.errors:
+        _report("error", error_line)
+    return 1 if outcome.errors else 0
+
+
+def _options_for(words: list[str], values: flags.FlagValues) -> dict[str, Any]:
+    if not words or words[0] not in _COMMANDS:
+        raise flags.Error(f"The command must be one of {', '.join(_COMMANDS)}")
+    command = _COMMANDS[words[0]]
+    if not command.fewest_operands <= len(words) - 1 <= command.most_operands:
+        raise flags.Error(f"{words[0]} does not take {len(words) - 1} operands")
+    for name in values:
+        if values[name].present and name not in command.flags:
+            raise flags.Error(f"{words[0]} does not take --{name}")
+    options = {name: values[name].value for name in command.flags}
+    if "allow" in options:
+        options["allow"] = [name.strip() for group in options["allow"] for name in group.split(",") if name.strip()]
+    return options
+
+
+def _report(kind: str, message: str) -> None:
+    print(f"{PROGRAM}: {kind}: {printable(' '.join(message.split()))}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """TensorFlow's logs and a pipeline's `tf.print` go straight to the two file descriptors."""
+    with open(os.devnull, "w") as nowhere, contextlib.ExitStack() as restore:
+        for descriptor in (1, 2):
+            saved = os.dup(descriptor)
+            restore.callback(os.close, saved)
+            restore.callback(os.dup2, saved, descriptor)
+            os.dup2(nowhere.fileno(), descriptor)
+        with contextlib.redirect_stdout(nowhere), contextlib.redirect_stderr(nowhere):
+            yield
+
+
+def run() -> None:
+    try:
+        status = main(sys.argv[1:])
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        status = 1
+    sys.exit(status)

@@ -1,0 +1,148 @@
+"""What a blob holds and needs, found without running it."""
+
+import collections
+import dataclasses
+import html
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from dataset_serialization import _files, _presentation, _reader
+from dataset_serialization._archive import saved_model
+from dataset_serialization._archive.zip_reader import Archive
+from dataset_serialization._errors import parsing
+from dataset_serialization._graph import ops
+from dataset_serialization._graph.pipeline import Node, Pipeline, in_order
+from dataset_serialization._options import NETWORK
+from dataset_serialization._tensorflow import runtime
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """One line of the tree of stages.
+
+    Attributes:
+        name: as users know it, such as `shuffle`.
+        op: TensorFlow's op.
+        depth: 0 for the last stage, 1 for its inputs, and so on.
+        inner: the stages inside its functions.
+        repeated: whether it is an input that was listed before. Its own inputs are not listed again.
+    """
+
+    name: str
+    op: str
+    depth: int
+    inner: tuple[str, ...] = ()
+    repeated: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class File:
+    """A file that the pipeline reads. Its size is None for a URL, or if the writer did not have it."""
+
+    path: str
+    size: int | None
+    embedded: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class DatasetInfo:
+    """What `inspect_dataset` found. It prints as a summary, in a terminal and in a notebook.
+
+    Attributes:
+        format_version: 0 for a blob of TensorFlow Federated.
+        writer: the version of each package that wrote the blob, by its name.
+        element_spec: with a stand-in for each class that is not loaded.
+        cardinality: as `tf.data.Dataset.cardinality`: -1 is infinite, and -2 is unknown.
+        stages: the tree of stages, from the last one, each before its inputs. Each has `name`, `op`, `depth`,
+            `inner` and `repeated`.
+        sizes: the stored bytes of the "graph", the "tensors", the "files" and the "other" parts. They add up to
+            the size of the blob.
+        recorded: the names of the stages whose output was stored.
+        files: the known files that the pipeline reads. Each has `path`, `size` and `embedded`.
+        needs: what `allow` must hold. An op that is never allowed is listed too.
+    """
+
+    __module__ = "dataset_serialization"
+
+    format_version: int
+    writer: dict[str, str]
+    element_spec: Any
+    cardinality: int
+    stages: tuple[Stage, ...]
+    sizes: dict[str, int]
+    recorded: tuple[str, ...]
+    files: tuple[File, ...]
+    needs: tuple[str, ...]
+
+    def __rich__(self) -> Any:
+        return _presentation.summary(self)
+
+    def __str__(self) -> str:
+        return _presentation.as_text(self.__rich__())
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
+
+
+def inspect_dataset(bytes_or_path: _files.Buffer | _files.Path) -> DatasetInfo:
+    """Describes a blob or a saved file. It runs nothing, and reads neither the tensors nor the embedded files.
+
+    Raises:
+        CorruptDataError: the parts that it reads are damaged, or are not a blob.
+    """
+    if isinstance(bytes_or_path, (bytes, bytearray, memoryview)):
+        return _inspect(bytes_or_path)
+    if not isinstance(bytes_or_path, (str, os.PathLike)):
+        raise TypeError(f"inspect_dataset takes a blob or a path, not a {type(bytes_or_path).__name__}.")
+    with _files.open_for_reading(_files.as_text(bytes_or_path)) as file:
+        return _inspect(file)
+
+
+def _inspect(file: Any) -> DatasetInfo:
+    contents = _reader.read_contents(file)
+    described, pipeline = contents.manifest, contents.pipeline
+    with runtime.on_host(), parsing("the graph"):
+        audit = _reader.audit_of(pipeline)
+        stages = tuple(_stages(pipeline))
+    needs = {*audit.needs, *audit.never_allowed}
+    # A long list of names is a tensor, which is not read here.
+    if any(_files.is_url(entry.path) and not entry.embedded for entry in described.files):
+        needs.add(NETWORK)
+    return DatasetInfo(
+        format_version=described.format_version,
+        writer=dict(described.writer),
+        element_spec=pipeline.element_spec,
+        cardinality=described.cardinality,
+        stages=stages,
+        sizes=_sizes(contents.archive),
+        recorded=tuple(described.recorded),
+        files=tuple(File(f"{e.path}/{e.inside}" if e.inside else e.path, e.size, e.embedded) for e in described.files),
+        needs=tuple(sorted(needs)),
+    )
+
+
+def _stages(pipeline: Pipeline) -> Iterator[Stage]:
+    def stages_in(nodes: list[Node]) -> list[Node]:
+        return [node for node in in_order(nodes, lambda node: node.is_stage) if node.is_stage]
+
+    pending, seen = [(stage, 0) for stage in stages_in([pipeline.root])], set()
+    while pending:
+        stage, depth = pending.pop()
+        inner_ops = (definition.op for definition in pipeline.library.inside([stage]))
+        inner = dict.fromkeys(ops.stage_name(op) for op in inner_ops if Node(op).is_stage)
+        yield Stage(pipeline.stage_name(stage), stage.op, depth, tuple(inner), stage in seen)
+        if stage not in seen:
+            seen.add(stage)
+            pending += [(found, depth + 1) for source in reversed(stage.inputs) for found in stages_in([source])]
+
+
+def _sizes(archive: Archive) -> dict[str, int]:
+    stored: dict[str, int] = collections.Counter()
+    for name, member in archive.members.items():
+        stored["/".join(name.split("/")[:2])] += member.compress_size
+    sizes = {"graph": stored[saved_model.NAME], "tensors": stored["assets/tensors"], "files": stored["assets/files"]}
+    return {**sizes, "other": archive.size - sum(sizes.values())}

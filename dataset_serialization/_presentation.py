@@ -1,0 +1,117 @@
+"""Specs, elements and summaries for people to read. Text from a blob is never markup or a terminal escape."""
+
+import io
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import rich.console
+import rich.filesize
+import rich.table
+import rich.text
+import rich.tree
+import tensorflow as tf
+
+from dataset_serialization._structure import containers
+from dataset_serialization._tensorflow import specs
+from dataset_serialization._text import printable
+
+_FILES_SHOWN = 10
+_DEEPEST_INDENT = 16
+_NESTED_ELEMENTS_SHOWN = 3
+_CARDINALITIES = {-1: "infinite", -2: "unknown"}
+
+
+def _text(value: object) -> rich.text.Text:
+    return rich.text.Text(printable(str(value)), overflow="fold")
+
+
+def as_text(renderable: Any) -> str:
+    output = io.StringIO()
+    rich.console.Console(file=output, width=100, color_system=None, force_jupyter=False).print(renderable)
+    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+
+
+def summary(info: Any) -> rich.table.Table:
+    """Draws a `DatasetInfo`."""
+    parts = ", ".join(f"{part} {rich.filesize.decimal(size)}" for part, size in info.sizes.items() if size)
+    rows = {
+        "format": _text(info.format_version or "TensorFlow Federated"),
+        "writer": _text(", ".join(f"{name} {version}" for name, version in info.writer.items())),
+        "elements": _text(describe_spec(info.element_spec)),
+        "cardinality": _text(_CARDINALITIES.get(info.cardinality, info.cardinality)),
+        "size": _text(f"{rich.filesize.decimal(sum(info.sizes.values()))} ({parts})"),
+        "stages": _tree(info.stages),
+        "recorded": _text(", ".join(info.recorded) or "nothing"),
+        "files": rich.console.Group(*map(_text, _file_lines(info.files))),
+        "needs": _text(", ".join(info.needs) or "nothing"),
+    }
+    table = rich.table.Table.grid(padding=(0, 2))
+    table.add_column(style="bold")
+    for row in rows.items():
+        table.add_row(*row)
+    return table
+
+
+def _tree(stages: Iterable[Any]) -> rich.tree.Tree:
+    path = [rich.tree.Tree("", hide_root=True)]
+    for stage in stages:
+        label = stage.name + (f" of {', '.join(stage.inner)}" if stage.inner else "")
+        depth = min(stage.depth, _DEEPEST_INDENT)
+        label += " (as above)" * stage.repeated + f" (level {stage.depth})" * (stage.depth > depth)
+        path[depth + 1 :] = [path[depth].add(_text(label))]
+    return path[0]
+
+
+def _file_lines(files: tuple[Any, ...]) -> list[str]:
+    lines = []
+    for file in files[:_FILES_SHOWN]:
+        size = "size unknown" if file.size is None else rich.filesize.decimal(file.size)
+        lines.append(f"{file.path} ({size}{', embedded' * file.embedded})")
+    if len(files) > _FILES_SHOWN:
+        lines.append(f"and {len(files) - _FILES_SHOWN} more")
+    return lines or ["none known"]
+
+
+def describe_spec(element_spec: Any) -> str:
+    """Returns a short form, such as `{'x': float32[?, 784], 'y': int64[?]}`."""
+    return _describe(element_spec, _spec_leaf)
+
+
+def describe_element(element: Any) -> str:
+    return _describe(element, _element_leaf)
+
+
+def _describe(value: Any, leaf: Callable[[Any], str]) -> str:
+    if not specs.is_nested(value):
+        return leaf(value)
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key!r}: {_describe(child, leaf)}" for key, child in value.items()) + "}"
+    names, children = containers.children(value)
+    labels = [f"{name}=" for name in names] if names else [""] * len(children)
+    inside = ", ".join(label + _describe(child, leaf) for label, child in zip(labels, children, strict=True))
+    if type(value) is tuple:
+        return f"({inside}{',' * (len(value) == 1)})"
+    return f"{value.class_name if isinstance(value, containers.Unresolved) else type(value).__name__}({inside})"
+
+
+def _spec_leaf(spec: Any) -> str:
+    kind = {tf.TensorSpec: "", tf.RaggedTensorSpec: "ragged ", tf.SparseTensorSpec: "sparse "}.get(type(spec))
+    if kind is not None:
+        sizes = ["..."] if spec.shape.rank is None else ["?" if size is None else str(size) for size in spec.shape]
+        return f"{kind}{spec.dtype.name}[{', '.join(sizes)}]"
+    if isinstance(spec, tf.data.DatasetSpec):
+        return f"Dataset({describe_spec(spec.element_spec)})"
+    return "None" if isinstance(spec, specs.NoneTensorSpec) else repr(spec)
+
+
+def _element_leaf(value: Any) -> str:
+    if isinstance(value, tf.data.Dataset):
+        first = [describe_element(element) for element in value.take(_NESTED_ELEMENTS_SHOWN + 1)]
+        first[_NESTED_ELEMENTS_SHOWN:] = ["..."] * len(first[_NESTED_ELEMENTS_SHOWN:])
+        return f"Dataset({', '.join(first)})"
+    if isinstance(value, tf.experimental.Optional):
+        return f"Optional({describe_element(value.get_value()) if value.has_value() else ''})"
+    if not isinstance(value, tf.Tensor) or value.dtype == tf.variant:
+        return " ".join(repr(value).split())
+    array = value.numpy()
+    return repr(array) if isinstance(array, bytes) else " ".join(line.strip() for line in str(array).splitlines())

@@ -1,0 +1,187 @@
+"""Comparing datasets, editing blobs, and one other process for all tests to share."""
+
+import concurrent.futures
+import dataclasses
+import functools
+import io
+import itertools
+import json
+import multiprocessing
+import os
+import pathlib
+import subprocess
+import sys
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Mapping
+
+import hypothesis
+import tensorflow as tf
+from absl.testing import parameterized
+
+import dataset_serialization as ds
+from dataset_serialization._tensorflow import protos
+
+D = tf.data.Dataset
+INT = tf.TensorSpec([], tf.int64)
+ROOT = pathlib.Path(__file__).parent.parent
+TESTDATA = ROOT / "testdata"
+MOST_COMPARED = 150
+
+
+def seeded(examples):
+    return hypothesis.settings(
+        max_examples=examples,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+
+
+def plain(value):
+    """Returns an element or a spec as builtins, with the name of each container and the bytes of each tensor."""
+    kind = type(value).__name__
+    if value is None or isinstance(value, (str, int)):
+        return value
+    if isinstance(value, tf.data.DatasetSpec):
+        return kind, plain(value.element_spec)
+    if isinstance(value, tf.TypeSpec):
+        return repr(value)
+    if isinstance(value, tf.Tensor):
+        flat = tf.reshape(value, [-1]).numpy()
+        return value.dtype.name, value.shape.as_list(), flat.tolist() if value.dtype == tf.string else flat.tobytes()
+    if isinstance(value, tf.data.Dataset):
+        return "Dataset", one_pass(value)
+    if isinstance(value, tf.experimental.Optional):
+        return "Optional", plain(value.get_value()) if value.has_value() else None
+    if isinstance(value, tf.TensorArray):
+        return "TensorArray", plain(value.stack())
+    if isinstance(value, Mapping):
+        return kind, [(repr(key), plain(child)) for key, child in value.items()]
+    if isinstance(value, (tuple, list)):
+        return kind, getattr(value, "_fields", None), [plain(child) for child in value]
+    if dataclasses.is_dataclass(value):
+        return kind, [plain(getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return kind, [plain(leaf) for leaf in tf.nest.flatten(value, expand_composites=True)]
+
+
+def one_pass(dataset):
+    return [plain(element) for element in itertools.islice(dataset, MOST_COMPARED)]
+
+
+def observe(dataset):
+    return {
+        "passes": [one_pass(dataset), one_pass(dataset)],
+        "element_spec": plain(dataset.element_spec),
+        "cardinality": int(dataset.cardinality()),
+        "options": dataset.options()._to_proto().SerializeToString(),
+    }
+
+
+def observe_blob(blob, **options):
+    return observe(ds.deserialize_dataset(blob, **options))
+
+
+def values(dataset):
+    return [tf.nest.map_structure(lambda tensor: tensor.numpy().tolist() if tensor.dtype != tf.string or tensor.ndim else tensor.numpy(), element) for element in dataset]
+
+
+def generated(items, spec=INT):
+    return D.from_generator(items if callable(items) else lambda: iter(items), output_signature=spec)
+
+
+def write(dataset, **options):
+    """Serializes, with no warning for a recording."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ds.RecordedStageWarning)
+        return ds.serialize_dataset(dataset, **options)
+
+
+def round_trip(dataset, allow=("read_files",), **options):
+    return ds.deserialize_dataset(write(dataset, **options), allow=allow)
+
+
+def load_with_plain_tensorflow(blob, folder):
+    zipfile.ZipFile(io.BytesIO(blob)).extractall(folder)
+    return tf.saved_model.load(str(folder)).dataset_fn()
+
+
+@functools.cache
+def _other_process():
+    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def elsewhere(function, *arguments, **keywords):
+    """Calls a function in the other process."""
+    return _other_process().submit(function, *arguments, **keywords).result(timeout=240)
+
+
+def python(*arguments, **keywords):
+    """Runs a fresh interpreter that finds the package."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, sys.path)])}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300, **keywords)
+
+
+def members_of(blob):
+    with zipfile.ZipFile(io.BytesIO(blob)) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def zip_of(members, compression=zipfile.ZIP_STORED):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", compression) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+def with_manifest(blob, **changes):
+    members = members_of(blob)
+    return zip_of({**members, "manifest.json": json.dumps({**json.loads(members["manifest.json"]), **changes})})
+
+
+def functions_of(blob):
+    model = protos.SavedModel.FromString(members_of(blob)["saved_model.pb"])
+    return model, model.meta_graphs[0].graph_def.library.function
+
+
+def with_nodes(blob, op, change):
+    """Returns the blob after `change(node)` for each node of that op, with the checksums repaired."""
+    model, functions = functions_of(blob)
+    nodes = [node for function in functions for node in function.node_def if node.op == op]
+    assert nodes, f"no {op} in the blob"
+    for node in nodes:
+        change(node)
+    return zip_of({**members_of(blob), "saved_model.pb": model.SerializeToString()})
+
+
+def graph_of(dataset):
+    variant = tf.data.experimental.to_variant(dataset)
+    return tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=1).numpy()
+
+
+def opaque(dataset):
+    """The same dataset, with nothing left of its stages' Python objects."""
+    return tf.data.experimental.from_variant(tf.data.experimental.to_variant(dataset), dataset.element_spec)
+
+
+class TestCase(parameterized.TestCase):
+    def folder(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        return pathlib.Path(folder.name)
+
+    def assert_same(self, sent, received):
+        """Takes what `observe` returns. Learning a cardinality that was unknown is no difference."""
+        if sent["cardinality"] == tf.data.UNKNOWN_CARDINALITY:
+            received = {**received, "cardinality": sent["cardinality"]}
+        for key in sent:
+            self.assertEqual(sent[key], received[key], key)
+
+    def assert_arrives(self, dataset, **options):
+        restored = round_trip(dataset, **options)
+        self.assert_same(observe(dataset), observe(restored))
+        return restored
