@@ -25,6 +25,10 @@ class CorruptDataError(SerializationError, ValueError):
     __module__ = _PACKAGE
 
 
+class OversizedInputError(SizeLimitError, CorruptDataError):
+    """Stored data passes a limit that the writer keeps to, so it is damaged or foreign as well."""
+
+
 class NotAllowedError(SerializationError, PermissionError):
     """The pipeline would do something that `allow` does not grant."""
 

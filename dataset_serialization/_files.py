@@ -51,6 +51,11 @@ def read_chunks(path: str) -> Iterator[bytes]:
             yield chunk
 
 
+def slices(data: Buffer) -> Iterator[memoryview]:
+    view = memoryview(data)
+    return (view[start : start + CHUNK_BYTES] for start in range(0, len(view), CHUNK_BYTES))
+
+
 def write_atomically(path: Path, chunks: Iterable[Buffer]) -> None:
     """Replaces `path` with `chunks`. On any failure the old file stays, and nothing else does."""
     target = as_text(path)
@@ -62,6 +67,8 @@ def _replace_local(path: str, chunks: Iterable[Buffer]) -> None:
     folder = os.path.dirname(target)
     if not os.path.isdir(folder):
         raise FileNotFoundError(errno.ENOENT, "The folder to save in does not exist", path)
+    if os.path.isdir(target):
+        raise IsADirectoryError(errno.EISDIR, "The path is a folder; give the name of a file", path)
     temporary = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
     try:
         with open(temporary, "xb") as file:
@@ -81,9 +88,9 @@ def _replace_url(url: str, chunks: Iterable[Buffer]) -> None:
     temporary = f"{url}.{uuid.uuid4().hex}.tmp"
     try:
         with tf.io.gfile.GFile(temporary, "wb") as file:
-            for chunk in map(memoryview, chunks):
-                for start in range(0, len(chunk), CHUNK_BYTES):  # GFile takes only bytes, which is a copy.
-                    file.write(bytes(chunk[start : start + CHUNK_BYTES]))
+            for chunk in chunks:
+                for piece in slices(chunk):
+                    file.write(bytes(piece))  # GFile takes only bytes, which is a copy.
         tf.io.gfile.rename(temporary, url, overwrite=True)
     except BaseException:
         with contextlib.suppress(tf.errors.OpError):

@@ -34,7 +34,7 @@ def as_text(renderable: Any) -> str:
 def summary(info: Any) -> rich.table.Table:
     """Draws a `DatasetInfo`."""
     parts = ", ".join(f"{part} {rich.filesize.decimal(size)}" for part, size in info.sizes.items() if size)
-    rows = {
+    rows: dict[str, rich.console.RenderableType] = {
         "format": _text(info.format_version or "TensorFlow Federated"),
         "writer": _text(", ".join(f"{name} {version}" for name, version in info.writer.items())),
         "elements": _text(describe_spec(info.element_spec)),

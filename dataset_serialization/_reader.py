@@ -46,7 +46,9 @@ def deserialize_dataset(
     return read_dataset(serialized_bytes, element_spec=element_spec, allow=permissions(allow))
 
 
-def load_dataset(path: _files.Path, *, element_spec: Any = None, allow: Iterable[str] = DEFAULT_ALLOW) -> tf.data.Dataset:
+def load_dataset(
+    path: _files.Path, *, element_spec: Any = None, allow: Iterable[str] = DEFAULT_ALLOW
+) -> tf.data.Dataset:
     """Returns the dataset in a file or at a `tf.io.gfile` URL, with the options of `deserialize_dataset`.
 
     The dataset does not depend on the file afterwards.

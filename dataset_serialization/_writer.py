@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
@@ -30,7 +30,7 @@ class Blob:
 
     manifest: manifest.Manifest
     chunks: Iterator[_files.Buffer]
-    recorded_counts: list[int]
+    recorded_counts: Sequence[int] = ()
 
 
 def serialize_dataset(
@@ -134,14 +134,15 @@ def _archive(pipeline: Pipeline, element_spec: object, cardinality: int, options
         element_spec,
         cardinality,
         tensors=entries,
-        files=[manifest.FileEntry(file.path, file.size) for file in pipeline.outside_files] + file_members.entries(groups),
+        files=[manifest.FileEntry(file.path, file.size) for file in pipeline.outside_files]
+        + file_members.entries(groups),
         path_functions=list(embedded),
         reads_outside_files=pipeline.reads_outside_files,
         recorded=pipeline.recorded,
         unseeded=randomness.unseeded_ops(pipeline),
     )
     small = {manifest.NAME: described.to_bytes(), saved_model.NAME: graph, **saved_model.empty_checkpoint()}
-    limits.check(f"bytes in {manifest.NAME}", len(small[manifest.NAME]), limits.MAX_MANIFEST_BYTES)
+    limits.check(f"bytes in {manifest.NAME}", len(small[manifest.NAME]), limits.MAX_MANIFEST_BYTES, SizeLimitError)
     members = itertools.chain(
         itertools.starmap(zip_writer.member, small.items()),
         *(tensor.members(index) for index, tensor in enumerate(encoded)),

@@ -75,7 +75,9 @@ def tuples_in_an_ordered_dict(_):
 
 @lazy
 def unusual_keys(_):
-    return D.range(2).map(lambda x: ({(2, "b"): x, (1, "c"): -x}, {b"\xff": x}, {1.5: x, -1: None}, {Colour.RED: x, Colour.BLUE: -x}))
+    return D.range(2).map(
+        lambda x: ({(2, "b"): x, (1, "c"): -x}, {b"\xff": x}, {1.5: x, -1: None}, {Colour.RED: x, Colour.BLUE: -x})
+    )
 
 
 @lazy
@@ -202,7 +204,9 @@ def generator_object_in_two_stages(_):
 @lazy
 def counter_variable_in_two_stages(_):
     count, other = tf.Variable(0), tf.Variable(0)
-    return D.range(3).map(lambda _: count.assign_add(1)).concatenate(D.range(2).map(lambda _: count + other.assign_sub(5)))
+    return (
+        D.range(3).map(lambda _: count.assign_add(1)).concatenate(D.range(2).map(lambda _: count + other.assign_sub(5)))
+    )
 
 
 @lazy
@@ -293,7 +297,9 @@ def generator_of_composites(_):
 
 @recorded
 def generator_of_nothing(_):
-    return generated([], (tf.TensorSpec([None, 3]), tf.TensorSpec(None, tf.string), tf.RaggedTensorSpec([2, None]))).batch(2)
+    return generated(
+        [], (tf.TensorSpec([None, 3]), tf.TensorSpec(None, tf.string), tf.RaggedTensorSpec([2, None]))
+    ).batch(2)
 
 
 @recorded
@@ -330,7 +336,11 @@ def python_in_one_branch_of_a_fixed_shuffle(_):
 def python_with_options(_):
     options = tf.data.Options()
     options.threading.private_threadpool_size = 2
-    return D.range(4).with_options(options).map(lambda x: tf.py_function(lambda x: tf.cast(x, tf.bfloat16), [x], tf.bfloat16))
+    return (
+        D.range(4)
+        .with_options(options)
+        .map(lambda x: tf.py_function(lambda x: tf.cast(x, tf.bfloat16), [x], tf.bfloat16))
+    )
 
 
 @recorded

@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import functools
+import importlib
 import io
 import itertools
 import json
@@ -85,7 +86,13 @@ def observe_blob(blob, **options):
 
 
 def values(dataset):
-    return [tf.nest.map_structure(lambda tensor: tensor.numpy().tolist() if tensor.dtype != tf.string or tensor.ndim else tensor.numpy(), element) for element in dataset]
+    return [
+        tf.nest.map_structure(
+            lambda tensor: tensor.numpy().tolist() if tensor.dtype != tf.string or tensor.ndim else tensor.numpy(),
+            element,
+        )
+        for element in dataset
+    ]
 
 
 def generated(items, spec=INT):
@@ -116,6 +123,18 @@ def _other_process():
 def elsewhere(function, *arguments, **keywords):
     """Calls a function in the other process."""
     return _other_process().submit(function, *arguments, **keywords).result(timeout=240)
+
+
+def dask_cluster(folder):
+    """One worker process. Everything listens on loopback only."""
+    return importlib.import_module("distributed").LocalCluster(
+        n_workers=1,
+        threads_per_worker=2,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+        local_directory=str(folder / "dask"),
+    )
 
 
 def python(*arguments, **keywords):

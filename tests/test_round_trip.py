@@ -66,7 +66,9 @@ class RoundTripTest(support.TestCase):
         self.assertEqual(leaves(ds.deserialize_dataset(again)), expected)
         self.assertEqual(leaves(support.load_with_plain_tensorflow(again, self.folder())), expected)
 
-    @parameterized.parameters(*(name for name in {**pipelines.LAZY, **pipelines.RECORDED} if not any(word in name for word in UNSEEDED)))
+    @parameterized.parameters(
+        *(name for name in {**pipelines.LAZY, **pipelines.RECORDED} if not any(word in name for word in UNSEEDED))
+    )
     def test_same_pipeline_gives_same_bytes(self, name):
         self.assertLen({support.write(ALL[name](None)), *support.elsewhere(written_twice, name)}, 1)
 
@@ -82,13 +84,18 @@ class RoundTripTest(support.TestCase):
             sys.modules["dataset_serialization"] = None
             import tensorflow as tf
             zipfile.ZipFile("blob.zip").extractall("model")
-            print([(e["line"], e["row"].sum().item()) for e in tf.saved_model.load("model").dataset_fn().as_numpy_iterator()])
+            dataset = tf.saved_model.load("model").dataset_fn()
+            print([(e["line"], e["row"].sum().item()) for e in dataset.as_numpy_iterator()])
         """
         result = support.python("-c", textwrap.dedent(script), cwd=folder)
         self.assertEqual(result.stdout.strip(), "[(b'a', 10000.0), (b'b', 10000.0)]", result.stderr)
 
     def test_restored_datasets_do_not_mix(self):
-        blobs = [written_elsewhere(2), support.elsewhere(written_elsewhere, 10), support.elsewhere(written_elsewhere, 3)]
+        blobs = [
+            written_elsewhere(2),
+            support.elsewhere(written_elsewhere, 10),
+            support.elsewhere(written_elsewhere, 3),
+        ]
         first, second, third = map(ds.deserialize_dataset, blobs)
         chained = first.concatenate(second).concatenate(third)
         expected = [2, 6, 10, 10, 110, 210, 3, 12, 21]
@@ -196,7 +203,9 @@ class GraphModeTest(support.TestCase):
 
     def test_reading_into_a_graph(self):
         table = pipelines.static_table(tf.range(2, dtype=tf.int64), [5, 6])
-        blob = ds.serialize_dataset(D.from_tensor_slices(np.arange(9000)).map(lambda x: {"y": table.lookup(x)}).batch(3))
+        blob = ds.serialize_dataset(
+            D.from_tensor_slices(np.arange(9000)).map(lambda x: {"y": table.lookup(x)}).batch(3)
+        )
         with tf.Graph().as_default(), tf.compat.v1.Session() as session:
             restored = ds.deserialize_dataset(blob)
             iterator = tf.compat.v1.data.make_initializable_iterator(restored)

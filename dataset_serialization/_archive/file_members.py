@@ -53,7 +53,9 @@ def check_present(archive: Archive, files: Sequence[FileEntry]) -> list[tuple[Fi
     """Returns each embedded file with its place."""
     embedded = [entry for entry in files if entry.embedded]
     placed = list(zip(embedded, _places(embedded), strict=True))
-    folders = {place.rsplit("/", depth)[0] for entry, place in placed for depth in range(1, 2 + entry.inside.count("/"))}
+    folders = {
+        place.rsplit("/", depth)[0] for entry, place in placed for depth in range(1, 2 + entry.inside.count("/"))
+    }
     if len({place for _, place in placed} - folders) != len(placed):
         raise CorruptDataError("The blob's manifest gives two files the same place.")
     for entry, place in placed:

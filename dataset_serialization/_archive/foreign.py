@@ -35,7 +35,10 @@ def decode(data: bytes) -> tuple[Manifest, Pipeline]:
     if version.startswith(("1.", "2.0.", "2.1.", "2.2.", "2.3.")):
         _refuse_old_ragged_sources(pipeline, element_spec, version)
     manifest = Manifest(
-        codec.encode(element_spec), int(tf.data.UNKNOWN_CARDINALITY), writer={"tensorflow": version}, format_version=FORMAT_VERSION
+        codec.encode(element_spec),
+        int(tf.data.UNKNOWN_CARDINALITY),
+        writer={"tensorflow": version},
+        format_version=FORMAT_VERSION,
     )
     return manifest, pipeline
 

@@ -1,6 +1,6 @@
 """Limits on a zip. The writer keeps to them too, so that it never writes what cannot be read."""
 
-from dataset_serialization._errors import SizeLimitError
+from dataset_serialization._errors import OversizedInputError, SizeLimitError
 
 MAX_MEMBERS = 2_000_000
 MAX_DIRECTORY_BYTES = 256 * 2**20
@@ -13,11 +13,11 @@ def max_expanded_bytes(zip_size: int) -> int:
     return _FREE_EXPANSION_BYTES + _MAX_EXPANSION_RATIO * zip_size
 
 
-def check(what: str, amount: int, limit: int) -> None:
+def check(what: str, amount: int, limit: int, error: type[SizeLimitError] = OversizedInputError) -> None:
     if amount > limit:
-        raise SizeLimitError(f"The blob has {amount} {what}, and the limit is {limit}. No option lifts it.")
+        raise error(f"The blob has {amount} {what}, and the limit is {limit}. No option lifts it.")
 
 
-def check_directory(size: int, members: int) -> None:
-    check("members", members, MAX_MEMBERS)
-    check("bytes in its zip directory", size, MAX_DIRECTORY_BYTES)
+def check_directory(size: int, members: int, error: type[SizeLimitError] = OversizedInputError) -> None:
+    check("members", members, MAX_MEMBERS, error)
+    check("bytes in its zip directory", size, MAX_DIRECTORY_BYTES, error)

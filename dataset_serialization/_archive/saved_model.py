@@ -71,7 +71,9 @@ def _dataset_fn(entries: tuple[tuple[Any, ...], ...], has_files: bool) -> bytes:
         variable = make("VarHandleOp", dtype=tf.string, shape=tf.TensorShape([]), shared_name=paths.FOLDER_VARIABLE)
         call.controls = [make("AssignVariableOp", [variable, folder], dtype=tf.string)]
     function = protos.FunctionDef()
-    emitting.fill_function(function, _DATASET_FN, call, [(folder, ops.STRING)] if entries or has_files else [], Library())
+    emitting.fill_function(
+        function, _DATASET_FN, call, [(folder, ops.STRING)] if entries or has_files else [], Library()
+    )
     return function.SerializeToString(deterministic=True)
 
 
@@ -111,7 +113,10 @@ def empty_checkpoint() -> dict[str, bytes]:
     folder = f"ram://{uuid.uuid4().hex}"
     objects = tf.constant(protos.TrackableObjectGraph(nodes=[{}]).SerializeToString())
     tf.raw_ops.SaveV2(
-        prefix=f"{folder}/variables", tensor_names=["_CHECKPOINTABLE_OBJECT_GRAPH"], shape_and_slices=[""], tensors=[objects]
+        prefix=f"{folder}/variables",
+        tensor_names=["_CHECKPOINTABLE_OBJECT_GRAPH"],
+        shape_and_slices=[""],
+        tensors=[objects],
     )
     files = {}
     for name in ("variables.index", "variables.data-00000-of-00001"):

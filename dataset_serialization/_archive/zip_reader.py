@@ -69,7 +69,9 @@ class Archive:
         self.members: dict[str, zipfile.ZipInfo] = {info.filename: info for info in listed}
         if len(self.members) != len(listed):
             raise CorruptDataError("The blob has two members with one name.")
-        limits.check("bytes once expanded", sum(info.file_size for info in listed), limits.max_expanded_bytes(self.size))
+        limits.check(
+            "bytes once expanded", sum(info.file_size for info in listed), limits.max_expanded_bytes(self.size)
+        )
         self._unchecked = set(self.members)
 
     def size_of(self, name: str) -> int:
@@ -117,7 +119,9 @@ class Archive:
         # Members that overlap could otherwise make the reader go through the same bytes again and again.
         if info.compress_size > 2 * info.file_size + 1024:
             raise _damaged(info.filename, "has sizes that do not agree")
-        signature, *_, name_size, extra_size = LOCAL_HEADER.unpack(self._source.at(info.header_offset, LOCAL_HEADER.size))
+        signature, *_, name_size, extra_size = LOCAL_HEADER.unpack(
+            self._source.at(info.header_offset, LOCAL_HEADER.size)
+        )
         if signature != LOCAL_SIGNATURE:
             raise _damaged(info.filename, "has no header")
         start = info.header_offset + LOCAL_HEADER.size + name_size + extra_size
@@ -133,7 +137,7 @@ def _inflate(packed: Iterator[Buffer], name: str) -> Iterator[bytes]:
                 yield inflater.decompress(chunk, _CHUNK_BYTES)
                 chunk = inflater.unconsumed_tail
         yield inflater.flush()
-    except zlib_ng.error as error:
+    except zlib_ng.error as error:  # type: ignore[misc]
         raise _damaged(name, f"does not decompress ({error})") from error
 
 

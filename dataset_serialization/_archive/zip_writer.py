@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 from zlib_ng import zlib_ng
 
 from dataset_serialization._archive import limits
-from dataset_serialization._files import CHUNK_BYTES, Buffer
+from dataset_serialization._errors import SizeLimitError
+from dataset_serialization._files import Buffer, slices
 
 STORED, DEFLATED = 0, 8
 LOCAL_HEADER = struct.Struct("<4s5H3L2H")
@@ -55,18 +56,17 @@ class _Writer:
 
     def _member(self, item: Member) -> Iterator[Buffer]:
         name, start, large = item.name.encode("ascii"), self._offset, item.size >= _LARGE
-        whole = item.data if isinstance(item.data, (bytes, bytearray, memoryview)) else None
-        if whole is not None and self._method == STORED:
-            flags, crc, packed = 0, zlib_ng.crc32(whole), item.size
+        if isinstance(item.data, Buffer) and self._method == STORED:
+            flags, crc, packed = 0, zlib_ng.crc32(item.data), item.size
             yield self._local_header(name, flags, crc, item.size, large)
-            yield whole
+            yield item.data
         else:
             flags, crc = _SIZES_FOLLOW, 0
             yield self._local_header(name, flags, 0, 0, large)
             first = self._offset
-            for chunk in item.data if whole is None else _slices(whole):
-                crc = zlib_ng.crc32(chunk, crc)  # type: ignore[arg-type]
-                yield self._deflate(chunk) if self._method == DEFLATED else chunk  # type: ignore[arg-type, misc]
+            for chunk in slices(item.data) if isinstance(item.data, Buffer) else item.data:
+                crc = zlib_ng.crc32(chunk, crc)
+                yield self._deflate(chunk) if self._method == DEFLATED else chunk
             if self._method == DEFLATED:
                 yield zlib_ng.compress(b"", wbits=-zlib_ng.MAX_WBITS)
             packed = self._offset - first
@@ -94,20 +94,27 @@ class _Writer:
         extra = struct.pack("<2H3Q", 1, 24, *numbers) if large else b""
         size, packed, start = (_MAX_32,) * 3 if large else numbers
         version = 45 if large else 20
-        fields = (_UNIX | version, version, flags, self._method, 0, _FIRST_DAY, crc, packed, size, len(name), len(extra))
+        fields = (
+            _UNIX | version,
+            version,
+            flags,
+            self._method,
+            0,
+            _FIRST_DAY,
+            crc,
+            packed,
+            size,
+            len(name),
+            len(extra),
+        )
         return _CENTRAL_HEADER.pack(b"PK\x01\x02", *fields, 0, 0, 0, _REGULAR_FILE, start) + name + extra
 
     def _ending(self) -> bytes:
         ending, count, start = b"".join(self._directory), len(self._directory), self._offset
         size = len(ending)
-        limits.check_directory(size, count)
+        limits.check_directory(size, count, SizeLimitError)
         if count >= _MAX_16 or start + size >= _LARGE:
             ending += struct.pack("<4sQ2H2L4Q", b"PK\x06\x06", 44, 45, 45, 0, 0, count, count, size, start)
             ending += struct.pack("<4sLQL", b"PK\x06\x07", 0, start + size, 1)
             count, size, start = _MAX_16, _MAX_32, _MAX_32
         return ending + struct.pack("<4s4H2LH", b"PK\x05\x06", 0, 0, count, count, size, start, 0)
-
-
-def _slices(data: Buffer) -> Iterator[memoryview]:
-    view = memoryview(data)
-    return (view[start : start + CHUNK_BYTES] for start in range(0, len(view), CHUNK_BYTES))

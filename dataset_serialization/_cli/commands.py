@@ -13,7 +13,6 @@ from dataset_serialization._archive import manifest, zip_writer
 from dataset_serialization._archive.zip_reader import Archive
 from dataset_serialization._cli import stores
 from dataset_serialization._options import permissions
-from dataset_serialization._store.client_store import ClientStore
 from dataset_serialization._text import printable
 
 
@@ -35,8 +34,7 @@ class Outcome:
         try:
             self.results += work()
         except Exception as error:
-            message = error.message if isinstance(error, tf.errors.OpError) else str(error)
-            self.errors.append(f"{path}: {error.args[0] if isinstance(error, KeyError) else message}")
+            self.errors.append(f"{path}: {error.message if isinstance(error, tf.errors.OpError) else error}")
 
 
 def run(command: str, operands: list[str], options: dict[str, Any]) -> Outcome:
@@ -68,10 +66,7 @@ def _head(path: str, operand: str | None = None, *, n: int, allow: list[str], cl
     if _is_store(path):
         if client is None:
             raise ValueError("This is a store. Give a client's id after the file.")
-        with ClientStore(path, allow=allow) as store:
-            if client not in store:
-                raise ValueError(f"The store has no client {client!r}.")
-            dataset = store.dataset_with_stand_ins(client)
+        dataset = stores.client(path, client, allow)
     elif client is not None:
         raise ValueError("This is not a store, so it has no clients.")
     else:
@@ -89,7 +84,9 @@ def _verify(path: str, *, allow: list[str]) -> list[str]:
     return [f"{printable(path)}: ok"]
 
 
-def _convert(source: str, target: str, *, compression: str, saved_compression: str | None, allow: list[str]) -> list[str]:
+def _convert(
+    source: str, target: str, *, compression: str, saved_compression: str | None, allow: list[str]
+) -> list[str]:
     packing = None if compression == "none" else compression
     if tf.io.gfile.isdir(source):
         if not tf.io.gfile.exists(tf.io.gfile.join(source, "dataset_spec.pb")):

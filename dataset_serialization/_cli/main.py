@@ -98,7 +98,7 @@ def _options_for(words: list[str], values: flags.FlagValues) -> dict[str, Any]:
     for name in values:
         if values[name].present and name not in command.flags:
             raise flags.Error(f"{words[0]} does not take --{name}")
-    options = {name: values[name].value for name in command.flags}
+    options: dict[str, Any] = {name: values[name].value for name in command.flags}
     if "allow" in options:
         options["allow"] = [name.strip() for group in options["allow"] for name in group.split(",") if name.strip()]
     return options

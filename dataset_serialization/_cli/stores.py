@@ -1,4 +1,4 @@
-"""What `inspect` and `verify` do with a store."""
+"""What `inspect`, `head` and `verify` do with a store."""
 
 import collections
 import contextlib
@@ -10,11 +10,12 @@ from typing import Any
 import rich.console
 import rich.filesize
 import rich.table
+import tensorflow as tf
 from rich.text import Text
 
-from dataset_serialization import _files, _options
+from dataset_serialization import _files, _options, _presentation, _reader
 from dataset_serialization._errors import CorruptDataError
-from dataset_serialization._store import arguments, clients, rounds, verification
+from dataset_serialization._store import arguments, clients, contents, rounds, verification
 from dataset_serialization._store.connection import NOT_SQLITE, Connection
 from dataset_serialization._store.database import Database
 from dataset_serialization._structure import codec
@@ -47,7 +48,7 @@ def summary(path: _files.Path) -> dict[str, Any]:
         counts = clients.count_by_cardinality(connection)
         return {
             "format_version": connection.value("PRAGMA user_version"),
-            "element_spec": None if spec is None else repr(codec.decode(spec, stand_ins=True)),
+            "element_spec": None if spec is None else _presentation.describe_spec(codec.decode(spec, stand_ins=True)),
             "clients": clients.count(connection),
             "rounds": {run: rounds.numbers(connection, arguments.encode(run)) for run in rounds.runs(connection)},
             "size": connection.value("PRAGMA page_count") * connection.value("PRAGMA page_size"),
@@ -86,6 +87,16 @@ def verify(path: _files.Path, allow: Iterable[str] | None) -> None:
     """Checks every checksum and the audit, for clients and pinned rounds. The error names those that fail."""
     with contextlib.closing(Database(path)) as database:
         verification.verify(database, None if allow is None else _options.permissions(allow))
+
+
+def client(path: _files.Path, client_id: str, allow: Iterable[str]) -> tf.data.Dataset:
+    """Returns a client's dataset, with a stand-in for each class of its elements that is not loaded."""
+    with contextlib.closing(Database(path)) as database, database.reading() as connection:
+        content = clients.find(connection, arguments.encode(client_id))
+        if content is None:
+            raise ValueError(f"The store has no client {client_id!r}.")
+        blob = contents.open_blob(connection, content)
+        return _reader.read_dataset(blob, allow=_options.permissions(allow), stand_ins=True)
 
 
 def _histogram(counts: dict[int, int]) -> list[dict[str, int]]:

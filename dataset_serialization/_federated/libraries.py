@@ -7,7 +7,7 @@ from typing import Any
 
 _INSTALL_TYPES = 'pip install ".[federated]"'
 # TFF pins a jaxlib that can no longer be installed, and only uv can override a pin.
-_INSTALL_TFF = """uv pip install ".[tff]" --override <(printf 'jax==0.4.18\\njaxlib==0.4.18\\n')"""
+_INSTALL_TFF = 'uv pip install ".[tff]" --override tff-overrides.txt'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,7 @@ def tensorflow_federated() -> Any:
         return tff
     raise ModuleNotFoundError(
         "ClientData needs tensorflow-federated 0.87, in an environment with Python 3.10 or 3.11 and without "
-        f"federated-language. In a clone of dataset-serialization, run in bash: {_INSTALL_TFF}",
+        f"federated-language. In a clone of dataset-serialization, run: {_INSTALL_TFF}",
         name="tensorflow_federated",
     )
 

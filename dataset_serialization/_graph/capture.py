@@ -90,7 +90,8 @@ class _Capture:
         variant = datasets.variant_of(stage)
         # Asking such a stage would ask each one before it in turn.
         source = description.inputs[0] if description and datasets.keeps_spec(stage) else None
-        spec = self._specs[id(stage)] = self._specs[id(source)] if id(source) in self._specs else stage.element_spec
+        known = self._specs.get(id(source))
+        spec = self._specs[id(stage)] = stage.element_spec if known is None else known
         if type(stage) is RestoredDataset:
             node = self._add_restored(stage.pipeline.clone())
         elif description is None:

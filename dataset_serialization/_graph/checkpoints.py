@@ -67,6 +67,8 @@ class Checkpoint:
         for entry, number in changes:
             values = entry.values()
             values[entry.keys.index(key)] = tf.constant(number, tf.int64)
-            entry.proto.tensors[0].variant_val[0].CopyFrom(_variant_message(tf.raw_ops.CompressElement(components=values)))
+            entry.proto.tensors[0].variant_val[0].CopyFrom(
+                _variant_message(tf.raw_ops.CompressElement(components=values))
+            )
             state[entry.position] = tensors.from_proto(protos.TensorProto(dtype=ops.VARIANT, variant_val=[entry.proto]))
         tf.raw_ops.DeserializeIterator(resource_handle=self._iterator, serialized=tf.stack(state))

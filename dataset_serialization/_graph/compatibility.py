@@ -7,7 +7,9 @@ from dataset_serialization._graph import ops
 from dataset_serialization._graph.pipeline import Pipeline
 
 # Attributes that older versions lack, and that change nothing but speed.
-_HINTS = frozenset({"debug_name", "force_synchronous", "grad_a", "grad_b", "grad_x", "grad_y", "use_unbounded_threadpool"})
+_HINTS = frozenset(
+    {"debug_name", "force_synchronous", "grad_a", "grad_b", "grad_x", "grad_y", "use_unbounded_threadpool"}
+)
 
 
 def adapt(pipeline: Pipeline, writer: str) -> None:

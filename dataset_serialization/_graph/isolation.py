@@ -31,7 +31,7 @@ def renew_own_state(nodes: list[Node]) -> None:
 
 def created_resources(root: Node) -> list[Node]:
     """Returns the nodes through which stages get a table or a variable that the graph itself creates."""
-    found = {}
+    found: dict[Node, None] = {}
     handles: set[Node] = set()
     for node in in_order([root]):
         if node.op in _CREATORS or (node.op == "Identity" and node.inputs[0] in handles):

@@ -76,7 +76,9 @@ class _Signatures(dict[str, Signature | None]):
             return None  # Not kept: a library may register the op later.
         outputs = definition.output_arg
         is_stage = bool(re.search(r"Dataset(V\d+)?$", op)) and [output.type for output in outputs] == [VARIANT]
-        type_attrs = ["output_types", "Toutput_types"] if is_stage else [o.type_attr or o.type_list_attr for o in outputs]
+        type_attrs = (
+            ["output_types", "Toutput_types"] if is_stage else [o.type_attr or o.type_list_attr for o in outputs]
+        )
         attrs = frozenset(attr.name for attr in definition.attr)
         first = outputs[0] if outputs and not (outputs[0].number_attr or outputs[0].type_list_attr) else None
         self[op] = Signature(

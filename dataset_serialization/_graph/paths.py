@@ -101,7 +101,9 @@ def reroute(pipeline: Pipeline, uses: Iterable[PathUse], function: str) -> None:
 
 def add_function(library: Library, stem: str, function: protos.FunctionDef) -> str:
     """Adds a function under a free name that begins with `stem`, and returns the name."""
-    name = function.signature.name = next(f"{stem}_{n}" for n in range(len(library) + 1) if f"{stem}_{n}" not in library)
+    name = function.signature.name = next(
+        f"{stem}_{n}" for n in range(len(library) + 1) if f"{stem}_{n}" not in library
+    )
     library[name] = function
     return name
 

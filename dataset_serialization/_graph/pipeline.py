@@ -107,7 +107,8 @@ def constant(value: Any, dtype: tf.DType | None = None) -> Node:
 def _scalar_definition(number: int) -> protos.NodeDef:
     """Most inputs of most stages are such counts and flags."""
     tensor = tf.make_tensor_proto(number, tf.bool if isinstance(number, bool) else tf.int64)
-    return protos.NodeDef(op="Const", attr={"dtype": {"type": tensor.dtype}, "value": {"tensor": tensor}})
+    attrs = {"dtype": protos.AttrValue(type=tensor.dtype), "value": protos.AttrValue(tensor=tensor)}
+    return protos.NodeDef(op="Const", attr=attrs)
 
 
 def make(op: str, inputs: Sequence[Node] = (), **attrs: Any) -> Node:
@@ -182,7 +183,7 @@ def copy_nodes(root: Node) -> Node:
 def function_references(definition: protos.NodeDef) -> list[Any]:
     """Returns each message in the node's attributes that names a function."""
     known = ops.signature(definition.op)
-    references = []
+    references: list[Any] = []
     for name in known.function_attrs if known else sorted(definition.attr):
         value = ops.attr(definition, name)
         references += [value.func] if value.HasField("func") else value.list.func

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -44,7 +45,9 @@ class Table:
     def _find_error(self, keys: tf.Tensor, value_shape: list[int]) -> tf.errors.OpError | None:
         filler = tf.raw_ops.OptionalNone() if self.value_dtype == tf.variant else tf.zeros([], self.value_dtype)
         try:
-            tf.raw_ops.LookupTableFindV2(table_handle=self.handle, keys=keys, default_value=tf.fill(value_shape, filler))
+            tf.raw_ops.LookupTableFindV2(
+                table_handle=self.handle, keys=keys, default_value=tf.fill(value_shape, filler)
+            )
         except tf.errors.OpError as error:
             return error
         return None
@@ -75,9 +78,10 @@ class Table:
 
     def _dense(self, keys: tf.Tensor, values: tf.Tensor) -> tuple[Node, tf.Tensor, tf.Tensor]:
         """A `DenseHashTable` exports all its buckets, as matrices, the empty and the deleted ones included."""
+        shapes: Any = [[], keys.shape[1:]], [[], values.shape[1:]]
         key_shape, value_shape = next(
             (key_shape, value_shape)
-            for key_shape, value_shape in itertools.product([[], keys.shape[1:]], [[], values.shape[1:]])
+            for key_shape, value_shape in itertools.product(*shapes)
             if not self._find_error(tf.zeros([0, *key_shape], self.key_dtype), value_shape)
         )
         rows = list(map(tuple, keys.numpy().tolist()))
@@ -94,7 +98,9 @@ class Table:
 
         reserved = reserved_among(distinct)
         # A deleted key that no bucket holds cannot be found; any key that is not in use serves.
-        spare = (b"\xff deleted %d" % n if self.key_dtype == tf.string else self.key_dtype.min + n for n in range(2**31))
+        spare = (
+            b"\xff deleted %d" % n if self.key_dtype == tf.string else self.key_dtype.min + n for n in range(2**31)
+        )
         unused = (row for row in ((part,) * keys.shape[1] for part in spare) if row not in distinct)
         empty, deleted = as_keys([*reserved, next(unused)][:2])
         used = np.array([index for index, row in enumerate(rows) if row not in reserved], np.int64)

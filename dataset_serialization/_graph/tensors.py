@@ -8,13 +8,8 @@ import tensorflow as tf
 from dataset_serialization._tensorflow import protos
 
 _ALIGNMENT = 64  # TensorFlow takes a misaligned buffer, and a later op aborts the process.
-_SHARED = frozenset(
-    tf.as_dtype(name) for name in "float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()
-)
-_BITCAST = frozenset(
-    tf.as_dtype(name)
-    for name in "float16 bfloat16 complex64 complex128 qint8 qint16 qint32 quint8 quint16".split()  # noqa: SIM905
-)
+_SHARED = {tf.float32, tf.float64, tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint16, tf.uint32, tf.uint64}
+_BITCAST = {tf.float16, tf.bfloat16, tf.complex64, tf.complex128, tf.qint8, tf.qint16, tf.qint32, tf.quint8, tf.quint16}
 RAW_DTYPES = _SHARED | _BITCAST | {tf.bool}  # Those whose memory is their stored form.
 
 

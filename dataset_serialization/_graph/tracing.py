@@ -53,7 +53,9 @@ class Tracer:
         self._library = library = pipeline.library
         self._run = run
         self._top_level = dict.fromkeys(pipeline.nodes())
-        self._bodies = {name: parsing.parse_function(library[name], library) for name in library.reachable(self._top_level)}
+        self._bodies = {
+            name: parsing.parse_function(library[name], library) for name in library.reachable(self._top_level)
+        }
         self._owners = {node: name for name, body in self._bodies.items() for node in (*body.arguments, *body.nodes)}
         self._callers: dict[str, list[Node]] = {name: [] for name in self._bodies}
         for node in self.nodes():

@@ -114,7 +114,9 @@ def _identity(stage: Node) -> Any:
     if b":" in name:
         return name
     attrs = tuple((key, stage.attr(key).SerializeToString(deterministic=True)) for key in sorted(stage.definition.attr))
-    inputs = tuple(source.attr("value").SerializeToString() if source.op == "Const" else source for source in stage.inputs)
+    inputs = tuple(
+        source.attr("value").SerializeToString() if source.op == "Const" else source for source in stage.inputs
+    )
     # Two unseeded sources are written alike, and differ.
     return stage if "Random" in stage.op else (stage.op, attrs, inputs)
 

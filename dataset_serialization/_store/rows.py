@@ -46,7 +46,7 @@ class ArrayRows:
 
 
 class SerializedRows:
-    """For changing shapes, and for the variants that ragged and sparse tensors are. They are parsed as they are read."""
+    """For changing shapes, and the variants that ragged and sparse tensors are. They are parsed as they are read."""
 
     batch_size = _BATCH_OF_UNKNOWN_SIZES
 

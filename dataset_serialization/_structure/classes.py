@@ -23,7 +23,12 @@ def reference(cls: type) -> dict[str, str]:
 def find(wanted: dict[str, str], base: type, fits: Callable[[Any], bool], known: Sequence[type] = ()) -> Any:
     """Returns a loaded subclass of `base` that has the wanted name and `fits`, or None. `known` are tried first."""
     for candidate in _candidates(wanted["module"], wanted["name"], base, known):
-        if isinstance(candidate, type) and issubclass(candidate, base) and not is_rebuilt(candidate) and fits(candidate):
+        if (
+            isinstance(candidate, type)
+            and issubclass(candidate, base)
+            and not is_rebuilt(candidate)
+            and fits(candidate)
+        ):
             return candidate
     return None
 
@@ -40,7 +45,8 @@ def rebuilt_namedtuple(wanted: dict[str, str], fields: tuple[str, ...]) -> Any:
     key = wanted["module"], wanted["name"], fields
     cls: Any = _rebuilt.get(key)
     if cls is None:
-        cls = collections.namedtuple("Rebuilt", fields, rename=True, module=wanted["module"])  # type: ignore[misc]
+        make: Any = collections.namedtuple
+        cls = make("Rebuilt", fields, rename=True, module=wanted["module"])
         if cls._fields != fields:
             raise ValueError(f"{fields} are not the fields of a namedtuple")
         cls.__name__, cls.__qualname__ = wanted["name"].rpartition(".")[2], wanted["name"]
@@ -87,7 +93,8 @@ def _attribute(module: str, name: str) -> Any:
 def _subclasses(base: type) -> Iterator[type]:
     pending, seen = [base], set()
     while pending:
-        for cls in reversed(type.__subclasses__(pending.pop())):
+        direct: list[type] = type.__subclasses__(pending.pop())
+        for cls in reversed(direct):
             if id(cls) not in seen:
                 seen.add(id(cls))
                 pending.append(cls)

@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from dataset_serialization import type_specs
-from dataset_serialization._errors import SerializationError, SizeLimitError, parsing
+from dataset_serialization._errors import OversizedInputError, SerializationError, SizeLimitError, parsing
 from dataset_serialization._structure import classes, containers
 from dataset_serialization._tensorflow import protos, specs
 
@@ -41,7 +41,11 @@ _MAPPINGS: dict[str, Any] = {
 }
 # Values that are written as one string: the type, its writer and its reader.
 _SCALARS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
-    "bytes": (bytes, lambda value: base64.b64encode(value).decode(), lambda text: base64.b64decode(text, validate=True)),
+    "bytes": (
+        bytes,
+        lambda value: base64.b64encode(value).decode(),
+        lambda text: base64.b64decode(text, validate=True),
+    ),
     "complex": (complex, repr, complex),
     "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
     "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
@@ -79,9 +83,9 @@ def decode(node: Any, *, stand_ins: bool = False, known: Sequence[type] = ()) ->
         return _Decoder(stand_ins, known).decode(node, 0)
 
 
-def _check_depth(depth: int) -> None:
+def _check_depth(depth: int, error: type[SizeLimitError] = SizeLimitError) -> None:
     if depth > MAX_DEPTH:
-        raise SizeLimitError(f"The element spec is nested more than {MAX_DEPTH} levels deep, which is the limit.")
+        raise error(f"The element spec is nested more than {MAX_DEPTH} levels deep, which is the limit.")
 
 
 class Encoder:
@@ -132,7 +136,11 @@ class Encoder:
             return self._record("attrs", value, depth)
         if hasattr(value, "__tf_flatten__"):
             metadata = self.encode(value.__tf_flatten__()[0], depth + 1)
-            return {**self._record("custom", value, depth), "metadata": metadata, "declared": containers.declared_fields(cls)}
+            return {
+                **self._record("custom", value, depth),
+                "metadata": metadata,
+                "declared": containers.declared_fields(cls),
+            }
         if containers.is_namedtuple(value):
             return self._record("namedtuple", value, depth)
         raise SerializationError(
@@ -160,7 +168,12 @@ class Encoder:
 
     def _record(self, kind: str, value: Any, depth: int) -> dict[str, Any]:
         names, values = containers.children(value)
-        return {"type": kind, "class": self._reference(type(value)), "fields": names, "items": self._each(values, depth)}
+        return {
+            "type": kind,
+            "class": self._reference(type(value)),
+            "fields": names,
+            "items": self._each(values, depth),
+        }
 
     def _entries(self, mapping: Mapping[Any, Any], depth: int) -> dict[str, Any]:
         return {"keys": self._each(mapping, depth), "items": self._each(mapping.values(), depth)}
@@ -194,7 +207,7 @@ class _Decoder:
         self._known = known
 
     def decode(self, node: Any, depth: int) -> Any:
-        _check_depth(depth)
+        _check_depth(depth, OversizedInputError)
         if node is None or isinstance(node, (bool, int, str)):
             return node
         kind = node["type"]
@@ -287,9 +300,9 @@ class _Decoder:
     def _find(self, node: Any, base: type, fits: Callable[[Any], bool]) -> Any:
         return classes.find(node["class"], base, fits, self._known) or self._missing(node)
 
-    def _missing(self, node: Any) -> None:
+    def _missing(self, node: Any) -> Any:
         if self._stand_ins:
-            return
+            return None
         fields = node.get("declared") or node.get("fields")
         raise SerializationError(
             f"The elements use the class {node['class']['name']!r} of the module {node['class']['module']!r}"

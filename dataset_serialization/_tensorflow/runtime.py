@@ -89,5 +89,7 @@ def callback_errors(tokens: Iterable[str]) -> Iterator[list[BaseException]]:
             elif callback is not None:
                 registry[token] = wrapper = watched(callback)
                 # The registry is weak, so the stack holds the wrapper too.
-                restore.callback(lambda token, callback, _: registry.update({token: callback}), token, callback, wrapper)
+                restore.callback(
+                    lambda token, callback, _: registry.update({token: callback}), token, callback, wrapper
+                )
         yield errors

@@ -60,7 +60,9 @@ def _int64(value: Any) -> tf.Tensor:
 def _padded_batch(stage: Any) -> Call:
     shapes = [_int64(shape) for shape in specs.flatten(stage._padded_shapes)]
     padding = specs.flatten(stage._padding_values)
-    return Call("PaddedBatchDatasetV2", [stage._input_dataset, stage._batch_size, shapes, padding, stage._drop_remainder])
+    return Call(
+        "PaddedBatchDatasetV2", [stage._input_dataset, stage._batch_size, shapes, padding, stage._drop_remainder]
+    )
 
 
 def _sparse_batch(stage: Any) -> Call:
@@ -142,7 +144,6 @@ READERS: dict[str, Callable[[Any], Call]] = {
         preserve_cardinality=True,
     ),
     "_MapDataset": _kept("MapDataset", _IN, "map_func", **_MAP, **_same("preserve_cardinality", "force_synchronous")),
-    "_MapOnGpuDataset": _kept("MapDataset", _IN, "map_func", **_MAP),
     "_OptionsDataset": _options,
     "_PaddedBatchDataset": _padded_batch,
     "_ParallelBatchDataset": _kept(

@@ -125,7 +125,7 @@ class SequenceTest(parameterized.TestCase):
         with mock.patch.dict(sys.modules, federated_language=None, tensorflow_federated=None):
             with self.assertRaisesRegex(ImportError, r'pip install "\.\[federated\]"'):
                 federated.serialize_sequence_value(D.range(1))
-            with self.assertRaisesRegex(ImportError, r'uv pip install "\.\[tff\]" --override .*jaxlib==0.4.18'):
+            with self.assertRaisesRegex(ImportError, r'uv pip install "\.\[tff\]" --override tff-overrides.txt'):
                 libraries.tensorflow_federated()
 
 

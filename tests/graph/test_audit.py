@@ -46,7 +46,9 @@ WRITERS = {
     "PrintV2": lambda path: doing(lambda: tf.print("x", output_stream=f"file://{path}")),
     "CacheDatasetV2": lambda path: D.range(2).cache(path),
     "SnapshotDatasetV2": lambda path: D.range(2).snapshot(path),
-    "SaveV2": lambda path: doing(lambda: tf.raw_ops.SaveV2(prefix=path, tensor_names=["a"], shape_and_slices=[""], tensors=[1])),
+    "SaveV2": lambda path: doing(
+        lambda: tf.raw_ops.SaveV2(prefix=path, tensor_names=["a"], shape_and_slices=[""], tensors=[1])
+    ),
 }
 
 
@@ -81,7 +83,9 @@ class EffectsTest(support.TestCase):
         def decode(x):
             return tf.io.decode_proto(x, "a.B", [], [], descriptor_source="/descriptors.pb").sizes
 
-        self.assertEqual(ds.inspect_dataset(ds.serialize_dataset(D.from_tensors("").map(decode))).needs, ("read_files",))
+        self.assertEqual(
+            ds.inspect_dataset(ds.serialize_dataset(D.from_tensors("").map(decode))).needs, ("read_files",)
+        )
 
     def test_printing_and_a_memory_cache_need_nothing(self):
         self.assertEqual(ds.inspect_dataset(ds.serialize_dataset(doing(lambda: tf.print("x")).cache())).needs, ())
@@ -103,7 +107,11 @@ class EffectsTest(support.TestCase):
         self.assertEqual(values(ds.deserialize_dataset(blob, allow=EVERYTHING)), [b"far"])
 
     def test_data_service_counts_as_network(self):
-        blob = support.with_nodes(ds.serialize_dataset(D.range(2).take(1)), "TakeDataset", lambda node: setattr(node, "op", "DataServiceDatasetV4"))
+        blob = support.with_nodes(
+            ds.serialize_dataset(D.range(2).take(1)),
+            "TakeDataset",
+            lambda node: setattr(node, "op", "DataServiceDatasetV4"),
+        )
         with self.assertRaisesRegex(ds.NotAllowedError, "DataServiceDatasetV4.*network"):
             ds.deserialize_dataset(blob)
 
@@ -135,8 +143,9 @@ class EffectsTest(support.TestCase):
 
     def test_unknown_op_runs_once_it_is_allowed(self):
         blob = ds.serialize_dataset(D.range(2).map(tf.negative))
-        with absltest.mock.patch.object(ops, "CLASSIFIED", ops.CLASSIFIED - {"Neg"}), absltest.mock.patch(
-            "dataset_serialization._graph.audit._HARMLESS", ops.COMPUTE - {"Neg"}
+        with (
+            absltest.mock.patch.object(ops, "CLASSIFIED", ops.CLASSIFIED - {"Neg"}),
+            absltest.mock.patch("dataset_serialization._graph.audit._HARMLESS", ops.COMPUTE - {"Neg"}),
         ):
             self.assertEqual(ds.inspect_dataset(blob).needs, ("Neg",))
             self.assertEqual(values(ds.deserialize_dataset(blob, allow=["Neg"])), [0, -1])
@@ -153,7 +162,7 @@ class EffectsTest(support.TestCase):
 
     def test_python_is_never_allowed(self):
         calls = []
-        dataset = D.range(1).map(lambda x: tf.numpy_function(calls.append, [x], [], stateful=True) or x)
+        dataset = doing(lambda: tf.numpy_function(calls.append, [0], []))
         with self.assertRaisesRegex(ds.NotAllowedError, "PyFunc.*no value of allow"):
             foreign(dataset, [*EVERYTHING, "PyFunc"])
         self.assertEmpty(calls)

@@ -42,7 +42,9 @@ class EmbeddingTest(support.TestCase):
         paths = [write_text(folder / f"{n}.txt", str(n)) for n in range(4)]
         dataset = D.from_tensor_slices([*paths, "missing"]).take(4).shard(2, 1).map(tf.io.read_file)
         info = ds.inspect_dataset(ds.serialize_dataset(dataset, embed_files=True))
-        self.assertEqual([(file.path, file.size, file.embedded) for file in info.files], [(p, 1, True) for p in paths[1::2]])
+        self.assertEqual(
+            [(file.path, file.size, file.embedded) for file in info.files], [(p, 1, True) for p in paths[1::2]]
+        )
 
     def test_missing_file_is_named(self):
         with self.assertRaisesRegex(ds.SerializationError, "absent.txt"):

@@ -32,12 +32,6 @@ def with_threads(dataset):
     return dataset.with_options(options)
 
 
-def map_on_gpu():
-    from tensorflow.python.data.experimental.ops import prefetching_ops
-
-    return numbers().apply(prefetching_ops.map_on_gpu(lambda x: x + BIAS))
-
-
 def rebatched():
     return numbers().batch(4).rebatch([1, 3], drop_remainder=True)
 
@@ -61,7 +55,6 @@ EXAMPLES = {
     "_ListDataset": lambda: experimental.from_list([{"b": [1], "a": "x"}, {"b": [2, 3], "a": "y"}]),
     "_MapAndBatchDataset": lambda: numbers().apply(experimental.map_and_batch(lambda x: x + BIAS, 5, None, True, 2)),
     "_MapDataset": lambda: numbers().map(lambda x: x + BIAS, name="add"),
-    "_MapOnGpuDataset": map_on_gpu,
     "_OptionsDataset": lambda: with_threads(numbers()),
     "_PaddedBatchDataset": lambda: rows().padded_batch(5, [20], np.int64(7), drop_remainder=True),
     "_ParallelBatchDataset": lambda: numbers().batch(5, True, num_parallel_calls=2, deterministic=True),
@@ -78,7 +71,7 @@ EXAMPLES = {
     "_ShuffleDataset": lambda: numbers().shuffle(5, seed=7),
     "_SkipDataset": lambda: numbers().skip(3),
     "_SnapshotDataset": lambda: numbers().snapshot("never written", compression="GZIP"),
-    "_SparseTensorSliceDataset": lambda: tf.compat.v1.data.Dataset.from_sparse_tensor_slices(tf.sparse.eye(3))._dataset,
+    "_SparseTensorSliceDataset": lambda: tf.compat.v1.data.Dataset.from_sparse_tensor_slices(tf.sparse.eye(3)),
     "_TakeDataset": lambda: numbers().take(3),
     "_TakeWhileDataset": lambda: numbers().take_while(lambda x: x < BIAS[1]),
     "_TensorDataset": lambda: D.from_tensors((BIAS, "a")),
@@ -108,8 +101,11 @@ def describe(node):
     for name in ops.signature(node.op).attrs - NOT_COMPARED:
         value = node.attr(name)
         is_numbered = name == "metadata" and b":" in value.s
-        attrs[name] = value.func.name or ("" if is_numbered or value.s == b"" and name == "metadata" else str(value))
-    return node.op, attrs, [source.op if source.is_stage else describe(source) for source in node.inputs]
+        attrs[name] = value.func.name or ("" if is_numbered or (value.s == b"" and name == "metadata") else str(value))
+    inputs = [source.op if source.is_stage else describe(source) for source in node.inputs]
+    if node.op == "ParallelInterleaveDatasetV4":
+        del inputs[-3:-1]  # TensorFlow writes the sizes that it chose for the two buffers.
+    return node.op.removeprefix("Experimental"), attrs, inputs
 
 
 class StagesTest(support.TestCase):

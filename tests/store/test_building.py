@@ -15,6 +15,7 @@ from absl.testing import absltest, parameterized
 from dataset_serialization import ClientStore, CorruptDataError, _progress, build_store
 from tests.store.processes import Child
 from tests.store.support import StoreTestCase, contents, numbers, values
+from tests.support import dask_cluster
 
 IDS = [str(index) for index in range(6)]
 EXPECTED = {client_id: [int(client_id)] * 2 for client_id in IDS}
@@ -117,14 +118,7 @@ class BuildTest(StoreTestCase):
         self.check_built_and_read_by_workers(*Child(use_a_process_pool, self.path).result())
 
     def test_dask(self):
-        cluster = distributed.LocalCluster(
-            n_workers=1,
-            threads_per_worker=2,
-            host="127.0.0.1",
-            dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
-            local_directory=str(self.folder / "dask"),
-        )
+        cluster = dask_cluster(self.folder)
         with cluster, distributed.Client(cluster, set_as_default=False) as client:
             processes = [psutil.Process(), *(psutil.Process(pid) for pid in client.run(os.getpid).values())]
             sockets = [each for process in processes for each in process.net_connections() if each.status == "LISTEN"]

@@ -28,7 +28,9 @@ class _Column(Protocol):
 
 
 def _compact(numbers: np.ndarray) -> tf.Tensor:
-    dtype = next(dtype for dtype in (np.uint8, np.uint16, np.int32, np.int64) if numbers.max(initial=0) <= np.iinfo(dtype).max)
+    dtype = next(
+        dtype for dtype in (np.uint8, np.uint16, np.int32, np.int64) if numbers.max(initial=0) <= np.iinfo(dtype).max
+    )
     return tf.constant(numbers.astype(dtype))
 
 
@@ -62,7 +64,7 @@ class _Dense:
         [tensor] = flat
         if self._is_encoded:
             tensor = _encode(tensor)
-        values = tensors.raw_bytes(tensor) if self._is_raw else tensors.strings(tensor)
+        values: Any = tensors.raw_bytes(tensor) if self._is_raw else tensors.strings(tensor)
         self._meter(0, len(values) if self._is_raw else len(values) + sum(map(len, values)))
         self._values += values
         shape = tuple(tensor.shape)

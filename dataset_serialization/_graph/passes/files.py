@@ -109,7 +109,13 @@ def _embed(pipeline: Pipeline, uses: list[paths.PathUse]) -> None:
 def _keep_paths(pipeline: Pipeline, uses: list[paths.PathUse]) -> None:
     files = {}
     for use in uses:
-        listed = use.paths if use.node.op in _EMBEDDABLE | ops.SQL else _cache_files(use) if use.node.op in ops.CACHES else ()
+        listed = (
+            use.paths
+            if use.node.op in _EMBEDDABLE | ops.SQL
+            else _cache_files(use)
+            if use.node.op in ops.CACHES
+            else ()
+        )
         for path in listed:
             # Asking for the size of each of thousands of remote files would take minutes.
             for file in [File(path, None, source=path)] if _files.is_url(path) else _files_behind(use, path):

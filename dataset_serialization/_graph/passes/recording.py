@@ -65,7 +65,9 @@ def record_iteration(dataset: tf.data.Dataset, options: WriterOptions) -> Pipeli
     columns = Columns(spec, meter)
     elements = (specs.to_tensor_list(spec, specs.normalize_element(element, spec)) for element in dataset)
     meter.consume(name, None, elements, columns.append)
-    return Pipeline(_with_options_of(variant, columns, library), library, spec, recorded=[name], recorded_counts=[columns.count])
+    return Pipeline(
+        _with_options_of(variant, columns, library), library, spec, recorded=[name], recorded_counts=[columns.count]
+    )
 
 
 def settle_open_streams(pipeline: Pipeline, reasons: dict[Node, str], sender: tf.Tensor) -> None:

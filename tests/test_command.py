@@ -1,0 +1,125 @@
+"""The `dataset-serialization` command."""
+
+import contextlib
+import io
+import json
+
+import numpy as np
+import tensorflow as tf
+from absl.testing import absltest, parameterized
+
+import dataset_serialization as ds
+from dataset_serialization._cli import main
+from tests import support
+from tests.support import D, values
+
+TFF_BLOB = support.TESTDATA / "tff-0.13.1" / "scalars.zip"
+
+
+def run(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(io.StringIO()) as errors:
+        return main.main(list(map(str, arguments))), output.getvalue(), errors.getvalue()
+
+
+class CommandTest(support.TestCase):
+    def saved(self, dataset, **options):
+        path = self.folder() / "[blob].zip"
+        ds.save_dataset(dataset, path, **options)
+        return path
+
+    def output(self, *arguments):
+        status, output, errors = run(*arguments)
+        self.assertEqual((status, errors), (0, ""))
+        return output
+
+    def assert_fails(self, pattern, *arguments, status=1):
+        found, output, errors = run(*arguments)
+        self.assertEqual((found, output), (status, ""))
+        self.assertRegex(errors, rf"\Adataset-serialization: error: .*{pattern}.*\n\Z")
+
+    @parameterized.parameters(("--help", "usage:"), ("--version", ds.__version__))
+    def test_answers_without_tensorflow(self, flag, expected):
+        result = support.python("-X", "importtime", "-m", "dataset_serialization", flag)
+        self.assertEqual(result.returncode, 0)
+        self.assertIn(expected, result.stdout)
+        self.assertNotIn("tensorflow", result.stderr)
+
+    def test_real_process_prints_only_the_result(self):
+        def noisy(x):
+            tf.print("noise", output_stream="stdout")
+            return x
+
+        result = support.python("-m", "dataset_serialization", "head", "-n", 2, self.saved(D.range(9).map(noisy)))
+        self.assertEqual((result.returncode, result.stdout, result.stderr), (0, "0\n1\n", ""))
+
+    def test_inspect(self):
+        path = self.saved(D.zip({"a": D.range(4), "b": D.range(4).shuffle(2)}).batch(2))
+        self.assertRegex(self.output("inspect", path), r"(?s)int64\[\?\].*batch\s+└── zip\s+├── range\s+└── shuffle")
+        described = json.loads(self.output("inspect", "--json", path))
+        self.assertEqual((described["cardinality"], described["stages"][0]["name"]), (2, "batch"))
+
+    def test_head_shows_text_as_text(self):
+        path = self.saved(D.from_tensors({"[red]": ("\x1b[2J", np.eye(2, dtype=int))}).repeat())
+        self.assertEqual(self.output("head", path), "{'[red]': (b'\\x1b[2J', [[1 0] [0 1]])}\n" * 5)
+
+    def test_head_and_verify_follow_the_policy(self):
+        cache = self.folder() / "cache"
+        path = self.saved(D.range(1).cache(str(cache)))
+        for command in ("head", "verify"):
+            self.assert_fails("writes files", command, path)
+        self.assertEmpty(list(cache.parent.iterdir()))
+        self.assertEqual(self.output("head", "--allow", "read_files,write_files", path), "0\n")
+
+    def test_verify_goes_through_every_file(self):
+        good, bad = self.saved(D.range(1)), self.saved(D.from_tensors(np.zeros(9000)))
+        bad.write_bytes(bad.read_bytes().replace(bytes(5000), bytes(4999) + b"!", 1))
+        status, output, errors = run("verify", bad, good, TFF_BLOB)
+        self.assertEqual((status, output), (1, f"{good}: ok\n{TFF_BLOB}: ok\n"))
+        self.assertRegex(errors, r"\A.*checksum.*\n\Z")
+
+    def test_convert_a_blob_of_tff(self):
+        target = self.folder() / "new"
+        self.assertEqual(self.output("convert", TFF_BLOB, target), "")
+        self.assertEqual(ds.inspect_dataset(target).format_version, 1)
+        self.assertEqual(values(ds.load_dataset(target)), [0, 2, 4, 6, 8])
+
+    @parameterized.parameters(None, "GZIP", "SNAPPY")
+    def test_convert_a_saved_folder(self, compression):
+        folder, target = self.folder(), self.folder() / "new"
+        dataset = D.range(3).map(lambda x: {"x": x, "y": tf.range(x)})
+        dataset.save(str(folder), compression=compression)
+        if compression:
+            self.assert_fails("--saved_compression", "convert", folder, target)
+        self.output("convert", *([f"--saved_compression={compression}"] if compression else []), folder, target)
+        self.assertEqual(values(ds.load_dataset(target, allow=())), values(dataset))
+
+    def test_convert_changes_the_compression_in_place(self):
+        path = self.saved(D.from_tensors(np.zeros(9000)))
+        original = path.read_bytes()
+        self.output("convert", "--compression", "deflate", path, path)
+        self.assertLess(path.stat().st_size, len(original) / 10)
+        self.output("convert", path, path)
+        self.assertEqual(support.members_of(path.read_bytes()), support.members_of(original))
+
+    def test_store(self):
+        path = self.folder() / "clients.store"
+        with ds.ClientStore(path, "w") as store:
+            store.update({"-a": D.range(2), "b": D.range(3, 9)})
+        self.assertRegex(self.output("inspect", path), "clients +2")
+        self.assertEqual(json.loads(self.output("inspect", "--json", path))["examples"]["total"], 8)
+        self.assertEqual(self.output("verify", path), f"{path}: ok\n")
+        self.assertEqual(self.output("head", "-n", 1, path, "b"), "3\n")
+        self.assertEqual(self.output("head", "--client=-a", path), "0\n1\n")
+        self.assert_fails("no client 'c'", "head", path, "c")
+        self.assert_fails("client's id", "head", path)
+
+    def test_errors_are_one_line(self):
+        self.assert_fails("No such file", "inspect", self.folder() / "missing\n")
+        self.assert_fails("not a zip", "head", __file__)
+        self.assert_fails("dataset_spec.pb", "convert", self.folder(), self.folder() / "new")
+        for arguments in ([], ["look"], ["inspect"], ["inspect", "-n", "1", "a"], ["head", "--colour", "a"]):
+            self.assert_fails("--help", *arguments, status=2)
+
+
+if __name__ == "__main__":
+    absltest.main()
