@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 TFF_VENV := .venv-tff
 JSON_VENV := .venv-turbo-broccoli
-INSTALL := $(VENV)/bin/uv pip install --quiet --python
+INSTALL := $(VENV)/bin/uv pip install --quiet --compile-bytecode --python
 PYTEST_FLAGS ?=
 FUZZ_SECONDS ?= 600
 

@@ -4,39 +4,22 @@ import argparse
 import collections
 import contextlib
 import functools
-import gc
 import os
 import pathlib
 import sqlite3
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
-import psutil
 import tensorflow as tf
 
+from benchmarks.measuring import report, resident_megabytes, seconds
 from dataset_serialization import ClientStore, build_store
 
 EXAMPLES, FEATURES = 100, 784
 COHORT, BATCH = 50, 20
 SMALL_COHORT = 5
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
-def resident_megabytes() -> float:
-    gc.collect()
-    return psutil.Process().memory_info().rss / 1e6
-
-
-def report(what: str, figure: str, target: str = "") -> None:
-    print(f"{what:<46}{figure:<34}{target}".rstrip(), flush=True)
 
 
 def consume(client: Callable[[str], tf.data.Dataset], ids: Iterable[str]) -> None:

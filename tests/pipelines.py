@@ -313,7 +313,7 @@ def generator_then_padded_batch(_):
 
 
 @recorded
-def generator_behind_from_variant(_):
+def generator_and_fixed_shuffle_behind_from_variant(_):
     return opaque(generated(range(5)).shuffle(5, reshuffle_each_iteration=False).repeat())
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import sys
 
 import numpy as np
 import tensorflow as tf
@@ -46,7 +47,7 @@ class CommandTest(support.TestCase):
 
     def test_real_process_prints_only_the_result(self):
         def noisy(x):
-            tf.print("noise", output_stream="stdout")
+            tf.print("noise", output_stream=sys.stdout)
             return x
 
         result = support.python("-m", "dataset_serialization", "head", "-n", 2, self.saved(D.range(9).map(noisy)))

@@ -18,15 +18,15 @@ class InspectionTest(support.TestCase):
     def test_describes_the_blob(self):
         folder = self.folder()
         path = write_text(folder / "lines.txt", "a\nb\n")
-        rows = D.from_tensor_slices(np.zeros((3, 5000))).shuffle(3)
-        dataset = D.zip((rows, support.generated(range(3)), tf.data.TextLineDataset(path))).snapshot(str(folder))
+        rows = D.from_tensor_slices(np.zeros((3, 5000))).skip(1)
+        dataset = D.zip((rows, support.generated(range(3)), tf.data.TextLineDataset(path))).cache(str(folder / "cache"))
         blob = support.write(dataset)
         with mock.patch.object(running, "evaluate", side_effect=AssertionError("ran")):
             info = ds.inspect_dataset(blob)
         self.assertEqual((info.format_version, info.writer["tensorflow"]), (1, tf.__version__))
         self.assertEqual((info.element_spec, info.cardinality), (dataset.element_spec, -2))
         tree = [(stage.depth, stage.name) for stage in info.stages[:4]]
-        self.assertEqual(tree, [(0, "snapshot"), (1, "zip"), (2, "shuffle"), (3, "from_tensor_slices")])
+        self.assertEqual(tree, [(0, "cache"), (1, "zip"), (2, "skip"), (3, "from_tensor_slices")])
         self.assertEqual((info.sizes["tensors"], sum(info.sizes.values())), (120_000, len(blob)))
         self.assertEqual((info.recorded, info.needs), (("from_generator",), ("read_files", "write_files")))
         self.assertEqual([(file.path, file.size, file.embedded) for file in info.files], [(path, 4, False)])

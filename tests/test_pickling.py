@@ -113,7 +113,7 @@ class EnginesTest(PicklingCase):
         self.addCleanup(lambda: loky.get_reusable_executor(reuse=True).shutdown())
         local = collections.namedtuple("Local", ["n"])
         sent = D.range(3).map(local)
-        [returned] = joblib.Parallel(2)([joblib.delayed(lambda d: d.map(lambda n: local(n * 10)))(sent)])
+        [returned] = joblib.Parallel(2)([joblib.delayed(lambda d: d.map(lambda row: local(row.n * 10)))(sent)])
         self.assertIs(type(returned.element_spec), local)
         self.assertEqual(values(returned), list(map(local, RETURNED)))
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 from dataset_serialization._archive.manifest import Manifest
 from dataset_serialization._errors import CorruptDataError, SerializationError
 from dataset_serialization._graph import ops, parsing
-from dataset_serialization._graph.pipeline import Node, Pipeline
+from dataset_serialization._graph.pipeline import Library, Node, Pipeline, copy_function, in_order
 from dataset_serialization._structure import codec
 from dataset_serialization._tensorflow import protos, specs
 
@@ -28,7 +28,9 @@ def decode(data: bytes) -> tuple[Manifest, Pipeline]:
             root = root.inputs[0]
         elif root.op in ops.CALLS:
             [root] = parsing.parse_function(library[root.attr("f").func.name], library, root.inputs).results
-    pipeline = Pipeline(root, library)
+    # The nodes came out of functions that only the SavedModel's loader calls.
+    used = Library({name: copy_function(library[name]) for name in library.reachable(in_order([root]))})
+    pipeline = Pipeline(root, used)
     signature = objects.concrete_functions[_function_at(objects, "dataset_fn")].output_signature
     element_spec = specs.decode_structure(signature).element_spec
     version = graph.meta_info_def.tensorflow_version

@@ -170,9 +170,11 @@ def _without_urls(path: tf.Tensor) -> tf.Tensor:
 
 
 def _read_only_database(path: tf.Tensor) -> tf.Tensor:
+    exists = tf.size(tf.io.matching_files(tf.strings.regex_replace(path, r"[*?[\\]", r"\\\0"))) > 0
     for character in "%?#/":
         path = tf.strings.regex_replace(path, f"[{character}]", f"%{ord(character):02X}")
-    return tf.strings.join(["file:", path, "?mode=ro"])
+    # TensorFlow 2.14 crashes where a database fails to open. A query of an empty one only fails.
+    return tf.where(exists, tf.strings.join(["file:", path, "?mode=ro"]), ":memory:")
 
 
 @functools.cache

@@ -159,6 +159,5 @@ def _move_leaf(value: Any, target: tf.TypeSpec, inner: list[_Leaf] | None) -> An
         value.has_value(),
         lambda: tf.nest.flatten(present(_move(specs.flatten(value.get_value()), held, inner)), expand_composites=True),
         lambda: tf.nest.flatten(empty, expand_composites=True),
-        strict=True,
     )
     return specs.from_tensor_list(target, [variant])

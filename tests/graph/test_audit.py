@@ -125,11 +125,11 @@ class EffectsTest(support.TestCase):
 
         with self.assertRaisesRegex(ds.NotAllowedError, "write_files"):
             ds.deserialize_dataset(query("DELETE FROM t RETURNING n"))
-        restored = ds.deserialize_dataset(query("select n from t"))
-        self.assertEqual(values(restored), [(4,)])
+        blob = query("select n from t")
+        self.assertEqual(values(ds.deserialize_dataset(blob)), [(4,)])
         path.unlink()
-        with self.assertRaises(tf.errors.OpError):
-            list(restored)
+        with self.assertWarnsRegex(UserWarning, "missing"), self.assertRaises(tf.errors.OpError):
+            list(ds.deserialize_dataset(blob))
         self.assertFalse(path.exists())
 
     def test_unknown_op_is_refused_by_name(self):

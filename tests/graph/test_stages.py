@@ -90,7 +90,7 @@ NOT_COMPARED = {"output_shapes", "legacy_autotune"}
 def stage_of(name):
     stage = EXAMPLES[name]()
     while type(stage).__name__ != name:
-        stage = stages.wrapped_by(stage)
+        stage = stages.wrapped_by(stage) or stage._input_dataset
     return stage
 
 

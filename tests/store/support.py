@@ -48,7 +48,7 @@ def plain(value):
             return leaf.to_list()
         if isinstance(leaf, tf.SparseTensor):
             return tf.sparse.to_dense(leaf).numpy().tolist()
-        return None if leaf is None else np.asarray(leaf).tolist()
+        return None if leaf is None else np.asarray(leaf.numpy() if tf.is_tensor(leaf) else leaf).tolist()
 
     return tf.nest.map_structure(convert, value)
 
