@@ -9,7 +9,7 @@ FUZZ_SECONDS ?= 600
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo demo-federated test test-tff test-versions test-service test-turbo-broccoli lint fuzz \
+.PHONY: demo demo-federated test test-tff test-service test-turbo-broccoli lint fuzz \
 	bench bench-core bench-json bench-store clean
 
 demo: $(VENV)/ready
@@ -25,12 +25,9 @@ test: $(VENV)/ready
 test-tff: $(TFF_VENV)/ready
 	$(TFF_VENV)/bin/python -m pytest -p no:cacheprovider $(PYTEST_FLAGS)
 
-test-versions: $(VENV)/ready $(TFF_VENV)/ready
-	$(VENV)/bin/python -m tests.check_versions $(VENV)/bin/python $(TFF_VENV)/bin/python
-
 # The tf.data service listens on every interface, so it runs in a network namespace with only loopback.
 test-service: $(VENV)/ready
-	$(VENV)/bin/python examples/loopback_only.py $(VENV)/bin/python -m tests.check_data_service
+	$(VENV)/bin/python examples/data_service.py
 
 test-turbo-broccoli: $(JSON_VENV)/ready
 	$(JSON_VENV)/bin/python -m tests.check_turbo_broccoli

@@ -166,15 +166,17 @@ def _load(contents: Contents, allow: Allow, unpack: bool) -> Pipeline:
 
 def audit_of(pipeline: Pipeline) -> Audit:
     with parsing("the graph"):
-        if nested_graphs.OP in pipeline.op_names():
+        audit = Audit(pipeline)
+        if nested_graphs.OP in audit.never_allowed:
             nested_graphs.inline(pipeline)
-        return Audit(pipeline)
+            audit = Audit(pipeline)
+        return audit
 
 
 def _approve(pipeline: Pipeline, allow: Allow, writer: str) -> Audit:
     audit = audit_of(pipeline)
     audit.check(allow, writer)
-    compatibility.adapt(pipeline, writer)
+    compatibility.adapt(audit.definitions, pipeline.library, writer)
     with parsing("the element spec"):
         _check_spec(pipeline)
     return audit
@@ -186,6 +188,8 @@ def _check_spec(pipeline: Pipeline) -> None:
         raise CorruptDataError("The graph does not end in a dataset.")
     if not all(isinstance(leaf, tf.TypeSpec) for leaf in specs.flatten(pipeline.element_spec)):
         raise CorruptDataError("The element spec holds something that is not a spec.")
+    if running.flat_layout(pipeline.root) == specs.flat_layout(pipeline.element_spec):
+        return
     declared, expected = running.flat_specs(pipeline.root), specs.flat_tensor_specs(pipeline.element_spec)
     if declared and (len(declared) != len(expected) or not all(map(_agree, declared, expected))):
         raise CorruptDataError(f"The graph yields {declared}, which does not fit the element spec's {expected}.")

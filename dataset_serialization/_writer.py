@@ -107,12 +107,14 @@ def _prepare(dataset: tf.data.Dataset, options: WriterOptions) -> tuple[Pipeline
 
 
 def _rewrite(pipeline: Pipeline, options: WriterOptions) -> None:
+    """Each pass is skipped where the names of the ops show that it has nothing to do."""
     sender, op_names = pipeline.root.value, pipeline.op_names()
     if nested_graphs.OP in op_names:
         nested_graphs.inline(pipeline)
         op_names = pipeline.op_names()
     captured = resources.find(pipeline)
-    seeds.pin(pipeline)
+    if not op_names.isdisjoint(randomness.SEEDED_STAGES):
+        seeds.pin(pipeline)
     reasons = obstacles.find(pipeline, captured)
     if sender is not None and "RandomDataset" in op_names:
         recording.settle_open_streams(pipeline, reasons, sender)
@@ -124,10 +126,12 @@ def _rewrite(pipeline: Pipeline, options: WriterOptions) -> None:
 
 
 def _archive(pipeline: Pipeline, element_spec: object, cardinality: int, options: WriterOptions) -> Blob:
-    large = tensor_members.choose(pipeline.nodes())
+    nodes = pipeline.nodes()
+    functions = pipeline.library.reachable(nodes)
+    large = tensor_members.choose(nodes)
     encoded = [tensor_members.Encoded(node.tensor()) for node in large]
     entries = [tensor.entry for tensor in encoded]
-    graph, names = saved_model.encode(pipeline, large, entries)
+    graph, names = saved_model.encode(pipeline, functions, large, entries, element_spec)
     embedded = {names[function]: group for function, group in pipeline.embedded.items() if function in names}
     groups = list(embedded.values())
     described = manifest.Manifest(
@@ -139,7 +143,7 @@ def _archive(pipeline: Pipeline, element_spec: object, cardinality: int, options
         path_functions=list(embedded),
         reads_outside_files=pipeline.reads_outside_files,
         recorded=pipeline.recorded,
-        unseeded=randomness.unseeded_ops(pipeline),
+        unseeded=randomness.unseeded_ops(nodes, pipeline.library),
     )
     small = {manifest.NAME: described.to_bytes(), saved_model.NAME: graph, **saved_model.empty_checkpoint()}
     limits.check(f"bytes in {manifest.NAME}", len(small[manifest.NAME]), limits.MAX_MANIFEST_BYTES, SizeLimitError)

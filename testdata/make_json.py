@@ -1,7 +1,7 @@
 """The values behind the documents in json-1/, and the script that wrote them.
 
-The documents are frozen: every later version must read them. Running this adds those that are missing, and
-changes none. Use the oldest supported TensorFlow.
+The documents are frozen: every later version must read them. `python -m testdata.make_json` adds those that are
+missing, and changes none. Use the oldest supported TensorFlow.
 """
 
 import collections
@@ -108,6 +108,6 @@ def main():
 
 
 if __name__ == "__main__":
-    import make_json  # So that the documents name this module, and not __main__.
+    from testdata import make_json  # So that the documents name this module, and not __main__.
 
     make_json.main()

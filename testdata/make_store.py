@@ -1,6 +1,7 @@
 """Wrote store-1/, which is frozen. For a new format version, write a new folder and keep this one."""
 
 import collections
+import contextlib
 import json
 import pathlib
 import tempfile
@@ -13,7 +14,7 @@ from dataset_serialization import ClientStore
 from dataset_serialization._store import chunks
 
 D = tf.data.Dataset
-FOLDER = pathlib.Path(__file__).parent / "store-1"
+FOLDER = pathlib.Path(__file__).resolve().parent / "store-1"
 
 
 def client(labels: tf.data.Dataset) -> tf.data.Dataset:
@@ -40,14 +41,15 @@ def main() -> None:
         store.update({"": listed(), "nul\0\udc80": listed(6), "infinite": listed(7).repeat()})
         store["unseeded"] = listed(8, 8).shuffle(2)
         store["recorded"] = client(D.from_generator(lambda: [9, 10], output_signature=tf.TensorSpec([], tf.int64)))
-        store["outside"] = client(tf.data.TextLineDataset("no-such-file").take(0).map(lambda line: np.int64(0)))
+        store["outside"] = client(tf.data.TextLineDataset("/no-such-file").take(0).map(lambda line: np.int64(0)))
     with (
         ClientStore(path, "a", embed_files=True, compression="deflate") as store,
-        tempfile.NamedTemporaryFile("w") as file,
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.chdir(folder),
     ):
-        print(11, file=file, flush=True)
+        pathlib.Path("label.txt").write_text("11\n")
         store["embedded"] = client(
-            tf.data.TextLineDataset(file.name).map(lambda line: tf.strings.to_number(line, tf.int64))
+            tf.data.TextLineDataset("label.txt").map(lambda line: tf.strings.to_number(line, tf.int64))
         )
     chunks.CHUNK_BYTES = 50_000  # A reader takes chunks of any size, and small ones keep this file small.
     with ClientStore(path, "a") as store:

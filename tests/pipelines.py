@@ -2,8 +2,12 @@
 
 import collections
 import dataclasses
+import datetime
+import decimal
 import enum
+import fractions
 import gzip
+import pathlib
 import sqlite3
 
 import attrs
@@ -78,6 +82,13 @@ def unusual_keys(_):
     return D.range(2).map(
         lambda x: ({(2, "b"): x, (1, "c"): -x}, {b"\xff": x}, {1.5: x, -1: None}, {Colour.RED: x, Colour.BLUE: -x})
     )
+
+
+@lazy
+def keys_of_every_type(_):
+    keys = [1j, datetime.date(2020, 2, 29), datetime.datetime(2020, 1, 1, 12), decimal.Decimal("0.10"), True, None]
+    keys += [fractions.Fraction(1, 3), pathlib.Path("a/b"), frozenset([1]), tf.int32]
+    return D.range(2).map(lambda x: tuple({key: x} for key in keys))
 
 
 @lazy

@@ -7,7 +7,6 @@ import json
 import math
 import pathlib
 import struct
-import sys
 import tempfile
 import types
 from collections.abc import Mapping
@@ -22,10 +21,8 @@ from hypothesis.extra import numpy as numpy_strategies
 
 from dataset_serialization import tensor_json
 from dataset_serialization._json import nodes
-
-TESTDATA = pathlib.Path(__file__).parent.parent / "testdata"
-sys.path.append(str(TESTDATA))
-import make_json  # noqa: E402
+from testdata import make_json
+from tests.support import TESTDATA
 
 _EXPORTED = [*vars(tf.dtypes).values(), *vars(tf.dtypes.experimental).values()]
 DTYPES = sorted({item for item in _EXPORTED if isinstance(item, tf.DType)} - {tf.variant, tf.resource}, key=str)

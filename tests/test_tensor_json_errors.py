@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import json
 import os
-import pathlib
 import random
 import sys
 import tempfile
@@ -21,10 +20,7 @@ from absl.testing import absltest, parameterized
 from dataset_serialization import CorruptDataError, NotAllowedError, SerializationError, SizeLimitError
 from dataset_serialization._structure import codec
 from dataset_serialization.tensor_json import from_json, to_json
-
-TESTDATA = pathlib.Path(__file__).parent.parent / "testdata"
-sys.path.append(str(TESTDATA))
-import make_json  # noqa: E402
+from testdata import make_json
 
 
 class Positive(tf.experimental.ExtensionType):

@@ -26,7 +26,7 @@ class TensorEntry:
     """A tensor beside the graph, in `parts` members."""
 
     dtype: str
-    shape: list[int]
+    shape: tuple[int, ...]
     encoding: str
     parts: int
 
@@ -105,7 +105,7 @@ def _tensor(dtype: Any, shape: Any, encoding: Any, parts: Any, **_: Any) -> Tens
     _require(len(sizes) < 254 and all(0 <= size < 2**63 for size in sizes), "a tensor's shape")
     _require(encoding in (RAW, PROTO) and _typed(parts, int) > 0, "a tensor's encoding")
     _require(tf.as_dtype(_typed(dtype, str)).base_dtype != tf.resource, "a tensor's dtype")
-    return TensorEntry(dtype, sizes, encoding, parts)
+    return TensorEntry(dtype, tuple(sizes), encoding, parts)
 
 
 def _file(groups: int, path: Any, size: Any, embedded: Any, inside: Any, group: Any, **_: Any) -> FileEntry:

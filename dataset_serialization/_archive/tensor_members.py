@@ -57,7 +57,7 @@ class Encoded:
         else:
             self._parts = _string_parts(tf.reshape(tensor, [-1]))
         encoding = RAW if tensor.dtype in tensors.RAW_DTYPES else PROTO
-        self.entry = TensorEntry(tensor.dtype.name, tensor.shape.as_list(), encoding, len(self._parts))
+        self.entry = TensorEntry(tensor.dtype.name, tuple(tensor.shape), encoding, len(self._parts))
         self.least_bytes = 0 if tensor.dtype == tf.variant else int(tensors.byte_size(tensor))
 
     def members(self, index: int) -> Iterator[zip_writer.Member]:
@@ -118,7 +118,7 @@ def read(archive: Archive, index: int, entry: TensorEntry) -> Callable[[], tf.Te
     return functools.partial(tensors.adopt, archive.read_aligned(name), dtype, entry.shape)
 
 
-def _parse(parts: list[bytes], dtype: tf.DType, shape: list[int]) -> tf.Tensor:
+def _parse(parts: list[bytes], dtype: tf.DType, shape: Sequence[int]) -> tf.Tensor:
     with parsing("a tensor of the blob"):
         values = []
         while parts:
@@ -138,7 +138,7 @@ def loading_nodes(folder: Node, index: int, entry: TensorEntry) -> Node:
         name = constant(member_name(index, part).removeprefix(ASSETS))
         return make("ReadFile", [make("StringJoin", [folder, name], N=2)])
 
-    def reshaped(value: Node, held: tf.DType, shape: list[int]) -> Node:
+    def reshaped(value: Node, held: tf.DType, shape: Sequence[int]) -> Node:
         return make("Reshape", [value, constant(shape, tf.int64)], T=held, Tshape=tf.int64)
 
     if entry.encoding == RAW and (dtype in _DECODABLE or dtype.size == 1):

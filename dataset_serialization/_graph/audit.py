@@ -84,6 +84,7 @@ class Audit:
     """Everything that a pipeline needs. It runs no part of the pipeline.
 
     Attributes:
+        definitions: every node that can run.
         needs: by permission.
         never_allowed: a message for each op that no permission covers.
     """
@@ -93,8 +94,10 @@ class Audit:
         self.needs: dict[str, Need] = {}
         self.never_allowed: dict[str, str] = {}
         self._opens_files = False
+        self.definitions: list[protos.NodeDef] = []
         names_files = False
         for stage, definition in _definitions(pipeline):
+            self.definitions.append(definition)
             op = definition.op
             if reason := why_never(definition, pipeline.library):
                 self.never_allowed.setdefault(

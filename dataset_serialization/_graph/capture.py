@@ -1,5 +1,6 @@
 """From a dataset object to a `Pipeline`."""
 
+import functools
 import math
 from typing import Any
 
@@ -111,21 +112,11 @@ class _Capture:
         return restored.root
 
     def _add_call(self, variant: tf.Tensor, spec: Any, call: stages.Call) -> Node:
-        signature: Any = ops.signature(call.op)
-        node = Node(call.op, definition=protos.NodeDef(op=call.op))
-        attrs = node.definition.attr
-        for argument, value in zip(signature.definition.input_arg, call.inputs, strict=True):
-            items = value if isinstance(value, list) else [value]
-            node.inputs += map(self._input, items)
-            if argument.number_attr:
-                attrs[argument.number_attr].i = len(items)
-            if argument.type_list_attr:
-                set_attr(attrs[argument.type_list_attr], [getattr(item, "dtype", tf.variant) for item in items])
-            elif argument.type_attr:
-                set_attr(attrs[argument.type_attr], value.dtype)
-        for name, value in running.structure(specs.flat_tensor_specs(spec)).items():
-            if name in signature.attrs:
-                set_attr(attrs[name], value)
+        arguments = [value if isinstance(value, list) else [value] for value in call.inputs]
+        input_types = tuple([tuple([_type_number(item) for item in items]) for items in arguments])
+        definition = protos.NodeDef.FromString(_typed_node(call.op, input_types, specs.flat_layout(spec)))
+        node = Node(call.op, [self._input(item) for items in arguments for item in items], definition)
+        attrs = definition.attr
         for name, value in call.attrs.items():
             if hasattr(value, "function"):
                 attrs[name].func.name = function = tf.compat.as_str(value.function.name)
@@ -174,6 +165,28 @@ class _Capture:
             node = self._stages.get(id(tensor)) or self._graphs.add(tensor, "nested dataset")
         node.value = tensor
         return node
+
+
+@functools.lru_cache(maxsize=1024)
+def _typed_node(op: str, input_types: tuple[tuple[int, ...], ...], layout: specs.Layout) -> bytes:
+    """Returns a node with the attributes that follow from the types of its inputs and of its elements."""
+    signature: Any = ops.signature(op)
+    definition = protos.NodeDef(op=op)
+    for argument, types in zip(signature.definition.input_arg, input_types, strict=True):
+        if argument.number_attr:
+            definition.attr[argument.number_attr].i = len(types)
+        if argument.type_list_attr:
+            set_attr(definition.attr[argument.type_list_attr], list(map(tf.as_dtype, types)))
+        elif argument.type_attr:
+            definition.attr[argument.type_attr].type = types[0]
+    for name, value in running.structure([tf.TensorSpec(shape, dtype) for dtype, shape in layout]).items():
+        if name in signature.attrs:
+            set_attr(definition.attr[name], value)
+    return definition.SerializeToString()
+
+
+def _type_number(value: Any) -> int:
+    return value.dtype.as_datatype_enum if runtime.is_eager(value) else ops.VARIANT
 
 
 def _sources(description: Any) -> list[tf.data.Dataset]:

@@ -4,7 +4,8 @@ import tensorflow as tf
 
 from dataset_serialization._errors import SerializationError
 from dataset_serialization._graph import ops
-from dataset_serialization._graph.pipeline import Pipeline
+from dataset_serialization._graph.pipeline import Library
+from dataset_serialization._tensorflow import protos
 
 # Attributes that older versions lack, and that change nothing but speed.
 _HINTS = frozenset(
@@ -12,13 +13,12 @@ _HINTS = frozenset(
 )
 
 
-def adapt(pipeline: Pipeline, writer: str) -> None:
+def adapt(definitions: list[protos.NodeDef], library: Library, writer: str) -> None:
     """Drops the hints that this TensorFlow does not know, and refuses anything else that it lacks."""
-    nodes = pipeline.nodes()
-    for definition in (*(node.definition for node in nodes if node.is_op), *pipeline.library.inside(nodes)):
+    for definition in definitions:
         known = ops.signature(definition.op)
         if known is None:
-            if definition.op not in pipeline.library:
+            if definition.op not in library:
                 raise _lacking(f"the op {definition.op}", writer)
             continue
         for name in set(definition.attr) - known.attrs:

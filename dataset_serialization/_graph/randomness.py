@@ -3,7 +3,7 @@
 import functools
 
 from dataset_serialization._graph import ops, parsing
-from dataset_serialization._graph.pipeline import Library, Node, Pipeline
+from dataset_serialization._graph.pipeline import Library, Node
 
 # For each stage that has seeds: the attribute that makes it draw anew on every pass, if it has a choice.
 SEEDED_STAGES = {
@@ -57,11 +57,10 @@ def varies(stage: Node, library: Library) -> bool:
     return draws_anew(stage) or any(is_random(op) or op in ops.MUTATIONS for op in inner)
 
 
-def unseeded_ops(pipeline: Pipeline) -> list[str]:
-    """Returns the ops that make two loads of the pipeline differ."""
-    nodes = pipeline.nodes()
-    for name in pipeline.library.reachable(nodes):
-        function = pipeline.library[name]
-        if any(is_random(definition.op) for definition in function.node_def):
-            nodes += parsing.parse_function(function, pipeline.library).nodes
-    return sorted({node.op for node in nodes if is_unseeded(node)})
+def unseeded_ops(nodes: list[Node], library: Library) -> list[str]:
+    """Returns the ops that make two loads of a pipeline differ."""
+    random = [node for node in nodes if is_random(node.op)]
+    for name in library.reachable(nodes):
+        if any(is_random(definition.op) for definition in library[name].node_def):
+            random += parsing.parse_function(library[name], library).nodes
+    return sorted({node.op for node in random if is_unseeded(node)})

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from dataset_serialization._graph import emitting, ops
 from dataset_serialization._graph.pipeline import Library, Node, make
-from dataset_serialization._tensorflow import protos, runtime
+from dataset_serialization._tensorflow import protos, runtime, specs
 
 # `DatasetFromGraph` takes no arguments, so tensors reach the graph through a variable, for the length of one call.
 _BOX_NAME = f"dataset_serialization_{secrets.token_hex(8)}"
@@ -77,26 +77,23 @@ def variant_of(stage: Node, library: Library) -> tf.Tensor:
 
 
 def cardinality(variant: tf.Tensor) -> int:
-    return int(runtime.call(_counter(), variant))
+    return int(tf.raw_ops.DatasetCardinality(input_dataset=variant))
 
 
-@functools.cache
-def _counter() -> Any:
-    def count(variant: tf.Tensor) -> tf.Tensor:
-        return tf.raw_ops.DatasetCardinality(input_dataset=variant)
-
-    return tf.function(count, autograph=False).get_concrete_function(tf.TensorSpec([], tf.variant))
+def flat_layout(stage: Node) -> specs.Layout:
+    """Returns the tensors of a stage's elements, as its attributes declare them; none if they do not."""
+    if stage.op.startswith(("TextLine", "TFRecord", "FixedLengthRecord", "MatchingFiles")):
+        return ((ops.STRING, ()),)
+    types = stage.attr("output_types").list.type or stage.attr("Toutput_types").list.type
+    shapes = [
+        None if shape.unknown_rank else tuple([None if dim.size == -1 else dim.size for dim in shape.dim])
+        for shape in stage.attr("output_shapes").list.shape
+    ]
+    return tuple(zip(types, shapes, strict=True)) if len(types) == len(shapes) else ()
 
 
 def flat_specs(stage: Node) -> list[tf.TensorSpec]:
-    """Returns the tensors of a stage's elements, as its attributes declare them; none if they do not."""
-    types = stage.attr("output_types").list.type or stage.attr("Toutput_types").list.type
-    shapes = stage.attr("output_shapes").list.shape
-    if stage.op.startswith(("TextLine", "TFRecord", "FixedLengthRecord", "MatchingFiles")):
-        types, shapes = [ops.STRING], [[]]
-    if len(types) != len(shapes):
-        return []
-    return [tf.TensorSpec(tf.TensorShape(shape), dtype) for dtype, shape in zip(types, shapes, strict=True)]
+    return [tf.TensorSpec(shape, dtype) for dtype, shape in flat_layout(stage)]
 
 
 def structure(flat: Sequence[tf.TensorSpec]) -> dict[str, list[Any]]:
@@ -111,7 +108,9 @@ def with_options(variant: tf.Tensor, options: protos.DatasetOptions) -> tf.Tenso
 
 def without_lookahead(variant: tf.Tensor) -> tf.Tensor:
     """Stops tf.data from adding stages that would run ahead of the consumer."""
-    options = protos.DatasetOptions(warm_start=False)
+    options = protos.DatasetOptions()
+    # TensorFlow 2.14 has it among the optimizations.
+    (options if hasattr(options, "warm_start") else options.optimization_options).warm_start = False
     options.autotune_options.enabled = False
     options.optimization_options.apply_default_optimizations = False
     options.optimization_options.inject_prefetch = False

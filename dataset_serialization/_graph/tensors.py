@@ -1,6 +1,7 @@
 """Moving tensors in and out of TensorFlow with as few copies as it allows."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -28,7 +29,7 @@ def aligned_buffer(size: int) -> np.ndarray:
     return spare[start : start + size]
 
 
-def adopt(buffer: np.ndarray, dtype: tf.DType, shape: list[int]) -> tf.Tensor:
+def adopt(buffer: np.ndarray, dtype: tf.DType, shape: Sequence[int]) -> tf.Tensor:
     """Returns a tensor that shares the memory of an `aligned_buffer`, which nothing may change afterwards."""
     if not buffer.size:
         return tf.reshape(tf.constant([], dtype), shape)

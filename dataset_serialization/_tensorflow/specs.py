@@ -13,6 +13,8 @@ ExtensionTypeSpec = extension_type.ExtensionTypeSpec
 AnonymousExtensionTypeSpec = extension_type.AnonymousExtensionTypeSpec
 TensorFlowSerializable = serialization.Serializable
 
+Layout = tuple[tuple[int, tuple[int | None, ...] | None], ...]
+
 # tf.data's nest rules: a list is a leaf.
 is_nested = nest.is_nested
 flatten = nest.flatten
@@ -26,6 +28,14 @@ normalize_element = structure.normalize_element
 
 encode_structure = nested_structure_coder.encode_structure
 decode_structure = nested_structure_coder.decode_proto
+
+
+def flat_layout(element_spec: Any) -> Layout:
+    """Returns the number of the dtype and the shape of each flat tensor, which are quick to hash and to compare."""
+    leaves = element_spec if type(element_spec) is tuple else (element_spec,)
+    if not all(type(leaf) is tf.TensorSpec for leaf in leaves):
+        leaves = flat_tensor_specs(element_spec)
+    return tuple([(leaf.dtype.as_datatype_enum, leaf.shape._dims) for leaf in leaves])
 
 
 def encode_built_in(spec: tf.TypeSpec) -> Any:

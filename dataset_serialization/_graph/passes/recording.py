@@ -81,7 +81,7 @@ def settle_open_streams(pipeline: Pipeline, reasons: dict[Node, str], sender: tf
         pipeline.root.value = sender
         reasons[pipeline.root] = "follows an unseeded Dataset.random or sample_from_datasets whose seeds are hidden"
     # With other unseeded randomness, no two passes agree on the sender's side either.
-    elif set(randomness.unseeded_ops(pipeline)) <= {"RandomDataset"}:
+    elif set(randomness.unseeded_ops(nodes, pipeline.library)) <= {"RandomDataset"}:
         warn(
             "An unseeded Dataset.random or sample_from_datasets comes before a shuffle or a concatenate, which hides "
             "the seeds that it drew. The restored dataset draws its own. Pass seed= to that stage for the same order."

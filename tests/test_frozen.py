@@ -1,0 +1,93 @@
+"""What a release stored opens for good, whichever TensorFlow wrote it. So do the programs written against it."""
+
+import inspect
+import json
+import pickle
+import types
+from unittest import mock
+
+import tensorflow as tf
+from absl.testing import absltest, parameterized
+
+import dataset_serialization as ds
+from dataset_serialization import _pickling
+from testdata import make_blobs
+from tests import support
+from tests.support import TESTDATA
+
+WRITERS = ("tensorflow-2.14.1", "tensorflow-2.22.0")
+SUBMODULES = ("composite", "federated", "sparse", "tensor_json", "type_specs")
+
+
+class FrozenTest(support.TestCase):
+    def assert_holds(self, dataset, expected):
+        found = make_blobs.summary(dataset)
+        self.assertEqual(found["first"], expected["first"])
+        self.assertIn(expected["cardinality"], (found["cardinality"], tf.data.UNKNOWN_CARDINALITY))
+
+    @parameterized.product(writer=WRITERS, name=list(make_blobs.BUILDERS))
+    def test_blob(self, writer, name):
+        folder = TESTDATA / "blob-1" / writer
+        expected = json.loads((folder / "expected.json").read_text())[name]
+        self.assert_holds(ds.load_dataset(folder / f"{name}.zip"), expected)
+
+    @parameterized.parameters(2, 5)
+    def test_pickle(self, protocol):
+        folder = TESTDATA / "pickle-1"
+        with mock.patch.object(_pickling, "_senders_options", None):
+            dataset = pickle.loads((folder / f"protocol-{protocol}.pickle").read_bytes())
+            self.assertEqual(_pickling._senders_options.max_recorded_elements, 7)
+        self.assert_holds(dataset, json.loads((folder / "expected.json").read_text()))
+
+    def test_state_of_a_pickled_store(self):
+        path = str(self.folder() / "store")
+        with ds.ClientStore(path, "w") as original:
+            original["a"] = support.D.range(2)
+        state = {"path": path, "writable": False, "timeout": 60, "allow": [], "element_spec": None}
+        store = object.__new__(ds.ClientStore)
+        store.__setstate__({**state, "options": {"record": "all", "compression": None}})
+        with store:
+            self.assertEqual(support.values(store["a"]), [0, 1])
+
+
+def public_things():
+    for module in (ds, *(getattr(ds, name) for name in SUBMODULES)):
+        prefix = module.__name__.removeprefix("dataset_serialization").lstrip(".")
+        for name in module.__all__:
+            value, label = getattr(module, name), f"{prefix}.{name}".lstrip(".")
+            yield label, value
+            members = vars(value) if isinstance(value, type) else {}
+            yield from ((f"{label}.{key}", getattr(value, key)) for key in members if not key.startswith("_"))
+
+
+def declaration(label, value):
+    if isinstance(value, type) and issubclass(value, Exception):
+        return f"{label}: {', '.join(base.__name__ for base in value.__bases__)}"
+    if not callable(value):
+        return label
+    parameters = inspect.signature(value).parameters.values()
+    return label + str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+
+
+class InterfaceTest(support.TestCase):
+    def test_signatures(self):
+        """A line of that file may gain an optional argument. No other change to it is allowed."""
+        found = sorted(declaration(*thing) for thing in public_things())
+        self.assertSequenceEqual(found, (TESTDATA / "interface.txt").read_text().splitlines())
+
+    def test_every_public_name_has_a_docstring(self):
+        self.assertEmpty([label for label, value in public_things() if not value.__doc__])
+
+    def test_nothing_else_of_the_package_is_public(self):
+        for module in (ds, *(getattr(ds, name) for name in SUBMODULES)):
+            own = [
+                name
+                for name, value in vars(module).items()
+                if not name.startswith("_") and isinstance(value, (type, types.FunctionType))
+                if value.__module__ == module.__name__
+            ]
+            self.assertContainsSubset(own, module.__all__)
+
+
+if __name__ == "__main__":
+    absltest.main()
