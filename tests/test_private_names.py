@@ -17,7 +17,14 @@ def nodes_of(path):
     return ast.walk(ast.parse(path.read_text()))
 
 
-def is_private_use(node):
+def names_defined_in(paths):
+    nodes = [node for path in paths for node in nodes_of(path)]
+    assigned = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
+    functions = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    return functions | {node.attr for node in assigned if ast.unparse(node.value) == "self"}
+
+
+def is_private_use(node, own_names):
     if isinstance(node, ast.ImportFrom):
         return node.module.startswith("tensorflow")
     if isinstance(node, ast.Import):
@@ -25,17 +32,19 @@ def is_private_use(node):
     if not isinstance(node, ast.Attribute):
         return False
     is_private = node.attr == "__internal__" or (node.attr.startswith("_") and not node.attr.endswith("__"))
-    owner = ast.unparse(node.value)
-    is_own = owner in ("self", "cls", "sys", "type_specs", "_options") or node.attr in ("_fields", "_asdict")
-    return is_private and not is_own
+    return is_private and node.attr not in own_names
 
 
 class PrivateNamesTest(parameterized.TestCase):
     def test_are_used_in_one_place(self):
         paths = [path for path in PACKAGE.rglob("*.py") if path.parent != HOME]
         self.assertNotEmpty(paths)
+        own = names_defined_in(paths) | {"_asdict", "_fields", "_getframe"}  # Those three are Python's.
         uses = [
-            f"{path.name}: {ast.unparse(node)}" for path in paths for node in nodes_of(path) if is_private_use(node)
+            f"{path.name}: {ast.unparse(node)}"
+            for path in paths
+            for node in nodes_of(path)
+            if is_private_use(node, own)
         ]
         self.assertEmpty(uses)
 

@@ -34,6 +34,7 @@ CLASSIFIED = frozenset().union(*BY_EFFECT.values())
 COMPUTE, PYTHON, NEVER = BY_EFFECT["compute"], BY_EFFECT["python"], BY_EFFECT["never"]
 
 CACHES = frozenset({"CacheDataset", "CacheDatasetV2"})
+SNAPSHOTS = frozenset({"SnapshotDataset", "SnapshotDatasetV2"})
 SQL = frozenset({"SqlDataset", "ExperimentalSqlDataset"})
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})

@@ -1,5 +1,6 @@
 """What TensorFlow keeps private about type specs and tf.data's nests."""
 
+import warnings
 from typing import Any
 
 import tensorflow as tf
@@ -43,7 +44,9 @@ def encode_built_in(spec: tf.TypeSpec) -> Any:
     if not (type(spec).__module__.startswith("tensorflow.") or isinstance(spec, ExtensionTypeSpec)):
         return None
     try:
-        return encode_structure(spec)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # It warns that the reader must register TensorFlow's own spec of None.
+            return encode_structure(spec)
     except (nested_structure_coder.NotEncodableError, TypeError, ValueError):
         return None
 

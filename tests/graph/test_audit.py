@@ -92,8 +92,9 @@ class EffectsTest(support.TestCase):
 
     @parameterized.parameters(1, 5000)
     def test_url_counts_as_network(self, copies):
-        tf.io.write_file("ram://audit/a.txt", "far")
-        blob = ds.serialize_dataset(D.from_tensor_slices(["ram://audit/a.txt"] * copies).map(tf.io.read_file).take(1))
+        url = f"ram://audit/{copies}.txt"
+        tf.io.write_file(url, "far")
+        blob = ds.serialize_dataset(D.from_tensor_slices([url] * copies).map(tf.io.read_file).take(1))
         self.assertEqual(ds.inspect_dataset(blob).needs, ("network", "read_files"))
         with self.assertRaisesRegex(ds.NotAllowedError, "ReadFile.*network"):
             ds.deserialize_dataset(support.with_manifest(blob, files=[]))

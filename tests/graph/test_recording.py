@@ -165,6 +165,9 @@ class RecordingTest(support.TestCase):
     def test_cache_of_random_values_is_the_same_on_both_sides(self):
         self.assert_arrives(D.range(5).map(lambda _: tf.random.uniform([])).cache().repeat(2))
 
+    def test_snapshot_of_random_values_is_the_same_on_both_sides(self):
+        self.assert_arrives(D.range(5).map(lambda _: tf.random.uniform([])).snapshot(str(self.folder() / "kept")))
+
     def test_cache_of_fixed_values_stays_lazy(self):
         self.assertEqual(values(round_trip(D.range(3).cache().shuffle(1), record="never")), [0, 1, 2])
 

@@ -102,6 +102,8 @@ def describe(node):
         value = node.attr(name)
         is_numbered = name == "metadata" and b":" in value.s
         attrs[name] = value.func.name or ("" if is_numbered or (value.s == b"" and name == "metadata") else str(value))
+    for name in {"hash", "hash_valid"} if node.op in ops.SNAPSHOTS else ():
+        del attrs[name]  # TensorFlow writes the hash of the input, and computes it where it is missing.
     inputs = [source.op if source.is_stage else describe(source) for source in node.inputs]
     if node.op == "ParallelInterleaveDatasetV4":
         del inputs[-3:-1]  # TensorFlow writes the sizes that it chose for the two buffers.

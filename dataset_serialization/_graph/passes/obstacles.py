@@ -8,6 +8,8 @@ from dataset_serialization._graph.passes.resources import Resources
 from dataset_serialization._graph.pipeline import OPAQUE, Node, Pipeline
 from dataset_serialization._tensorflow import protos, runtime
 
+RANDOM_CACHE = "caches random values"
+_KEEPING_VALUES = ops.CACHES | ops.SNAPSHOTS
 _CALLBACKS = {
     "EagerPyFunc": "calls Python (py_function, or debug mode)",
     "GeneratorDataset": "runs a Python generator (from_generator)",
@@ -20,7 +22,7 @@ def find(pipeline: Pipeline, resources: Resources) -> dict[Node, str]:
     """Returns, for each such stage, what it does."""
     stages = [node for node in pipeline.nodes() if node.op != "Const"]
     reasons = {stage: why for stage in stages if (why := _why_not(stage, pipeline, resources))}
-    if any(stage.op in ops.CACHES for stage in stages):
+    if any(stage.op in _KEEPING_VALUES for stage in stages):
         reasons |= _caches_to_record(stages, pipeline, resources, reasons)
     return reasons
 
@@ -67,7 +69,7 @@ def _caches_to_record(
             random.add(stage)
         if stage in reasons or changeable & {*stage.inputs}:
             changeable.add(stage)
-        if stage.op not in ops.CACHES or not (stage in random or stage in changeable):
+        if stage.op not in _KEEPING_VALUES or not (stage in random or stage in changeable):
             continue
         variant = running.variant_of(stage, pipeline.library)
         if running.cardinality(variant) == tf.data.INFINITE_CARDINALITY:
@@ -83,10 +85,9 @@ def _caches_to_record(
     return caches
 
 
-RANDOM_CACHE = "caches random values"
-
-
 def _is_filled(cache: Node, variant: tf.Tensor) -> bool:
+    if cache.op in ops.SNAPSHOTS:
+        return tf.io.gfile.exists(cache.scalar("path"))
     if not paths.is_memory_cache(cache):
         return tf.io.gfile.exists(cache.scalar("filename") + b".index")
     try:
