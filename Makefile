@@ -27,7 +27,7 @@ test-tff: $(TFF_VENV)/ready
 
 # The tf.data service listens on every interface, so it runs in a network namespace with only loopback.
 test-service: $(VENV)/ready
-	$(VENV)/bin/python examples/data_service.py
+	$(VENV)/bin/python -m tests.check_data_service
 
 test-turbo-broccoli: $(JSON_VENV)/ready
 	$(JSON_VENV)/bin/python -m tests.check_turbo_broccoli

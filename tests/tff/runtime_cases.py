@@ -1,6 +1,8 @@
 """Cases that start TFF's runtime, which listens on every interface. test_tff.py runs them in a network namespace."""
 
 import collections
+import contextlib
+import runpy
 
 import numpy as np
 import psutil
@@ -9,6 +11,7 @@ import tensorflow_federated as tff
 from absl.testing import absltest
 
 from dataset_serialization import federated
+from tests import pages
 from tests.store.support import StoreTestCase, numbers, values
 
 D = tf.data.Dataset
@@ -17,6 +20,11 @@ Point = collections.namedtuple("Point", ["y", "x"])
 
 
 class RuntimeCases(StoreTestCase):
+    def test_examples_in_the_docs(self):
+        """They hold their own assertions."""
+        with contextlib.chdir(self.folder):
+            runpy.run_path(str(pages.write_script("docs/federated.md", self.folder)))
+
     def test_dataset_computation(self):
         self.fill({name: D.from_tensors(Fields(y=y, x=-y)) for name, y in {"O'Brien": 1, "日本": 2}.items()})
         computation = federated.as_client_data(self.open("r")).dataset_computation
