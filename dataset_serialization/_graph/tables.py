@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import re
+import weakref
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,9 @@ import tensorflow as tf
 from dataset_serialization._errors import SerializationError
 from dataset_serialization._graph.pipeline import Node, constant, make
 
-_KEY_TYPES = (tf.string, tf.int64, tf.int32)
-_VALUE_TYPES = (tf.int64, tf.int32, tf.string, tf.float32, tf.float64, tf.bool, tf.variant)
+_EXPECTED_TYPES = re.compile(r"expected: resource, (\w+), (\w+)->")
+# Probing makes ops fail, and TensorFlow leaks 0.8 kB for each. So a table's kind is kept, by the id of its handle.
+_KINDS: dict[int, tuple[tf.DType, tf.DType, bool]] = {}
 
 
 @dataclasses.dataclass
@@ -19,21 +22,31 @@ class Table:
     handle: tf.Tensor
     key_dtype: tf.DType
     value_dtype: tf.DType
+    is_mutable: bool = False
 
     @classmethod
-    def probe(cls, handle: tf.Tensor) -> "Table | None":
-        """Finds the types with lookups of no keys. An export with the wrong types would abort the process."""
-        for key_dtype, value_dtype in itertools.product(_KEY_TYPES, _VALUE_TYPES):
-            table = cls(handle, key_dtype, value_dtype)
-            error = table._find_error(tf.constant([], key_dtype), [])
-            if isinstance(error, tf.errors.NotFoundError):
+    def behind(cls, handle: tf.Tensor) -> "Table | None":
+        """Returns None if the table is gone, or is of a kind that cannot be copied."""
+        if id(handle) not in _KINDS:
+            if (table := cls._probe(handle)) is None:
                 return None
-            if error is None or "Signature mismatch" not in error.message:
-                return table
-        return None
+            _KINDS[id(handle)] = table.key_dtype, table.value_dtype, table._takes_removals()
+            weakref.finalize(handle, _KINDS.pop, id(handle), None)
+        return cls(handle, *_KINDS[id(handle)])
 
-    @property
-    def is_mutable(self) -> bool:
+    @classmethod
+    def _probe(cls, handle: tf.Tensor) -> "Table | None":
+        """A lookup with the wrong types names the right ones. An export with them would abort the process."""
+        guess = cls(handle, tf.string, tf.int64)
+        error = guess._find_error(tf.constant([], tf.string), [])
+        if isinstance(error, tf.errors.NotFoundError):
+            return None
+        if error is None or "Signature mismatch" not in error.message:
+            return guess
+        types = _EXPECTED_TYPES.search(error.message)
+        return cls(handle, tf.as_dtype(types[1]), tf.as_dtype(types[2])) if types else None
+
+    def _takes_removals(self) -> bool:
         try:
             tf.raw_ops.LookupTableRemoveV2(table_handle=self.handle, keys=tf.constant([], self.key_dtype))
         except tf.errors.UnimplementedError:

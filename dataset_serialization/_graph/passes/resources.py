@@ -52,7 +52,7 @@ def find(pipeline: Pipeline) -> Resources:
                 [held] = described.dtypes_and_shapes
                 found[node] = Variable(handle, tf.as_dtype(held.dtype), tf.TensorShape(held.shape))
             else:
-                found[node] = Table.probe(handle) if "Lookup" in described.maybe_type_name else None
+                found[node] = Table.behind(handle) if "Lookup" in described.maybe_type_name else None
     return found
 
 
