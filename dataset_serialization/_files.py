@@ -56,13 +56,19 @@ def slices(data: Buffer) -> Iterator[memoryview]:
     return (view[start : start + CHUNK_BYTES] for start in range(0, len(view), CHUNK_BYTES))
 
 
-def write_atomically(path: Path, chunks: Iterable[Buffer]) -> None:
-    """Replaces `path` with `chunks`. On any failure the old file stays, and nothing else does."""
+def write_atomically(path: Path, chunks: Iterable[Buffer], *, sync: bool = True) -> None:
+    """Replaces `path` with `chunks`. On any failure the old file stays, and nothing else does.
+
+    With `sync`, a local file is on the disk before it takes the name, so that holds for a power cut too.
+    """
     target = as_text(path)
-    (_replace_url if is_url(target) else _replace_local)(target, chunks)
+    if is_url(target):
+        _replace_url(target, chunks)
+    else:
+        _replace_local(target, chunks, sync)
 
 
-def _replace_local(path: str, chunks: Iterable[Buffer]) -> None:
+def _replace_local(path: str, chunks: Iterable[Buffer], sync: bool) -> None:
     target = os.path.realpath(path)  # Write through a link, as open() would.
     folder = os.path.dirname(target)
     if not os.path.isdir(folder):
@@ -75,8 +81,9 @@ def _replace_local(path: str, chunks: Iterable[Buffer]) -> None:
             with contextlib.suppress(FileNotFoundError):
                 shutil.copymode(target, temporary)
             file.writelines(chunks)
-            file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
         os.replace(temporary, target)
     except BaseException:
         with contextlib.suppress(FileNotFoundError):

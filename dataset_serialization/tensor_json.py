@@ -66,7 +66,7 @@ def save_json(
 
     with files.replacing():
         text = _json.dumps(_writer.write(value, options, set_aside), allow_nan=False)
-        _files.write_atomically(path, [text.encode("ascii"), b"\n"])
+        _files.write_atomically(path, [text.encode("ascii"), b"\n"], sync=files.must_sync)
 
 
 def load_json(path: _files.Path, *, allow: _abc.Iterable[str] = _options.DEFAULT_ALLOW) -> _typing.Any:

@@ -93,6 +93,13 @@ class FilesTest(parameterized.TestCase):
                 file.write(bytes(self.side_file().stat().st_size))
             self.assertEqual(float(np.sum(tensor)), 64)
 
+    def test_only_replacing_waits_for_the_disk(self):
+        with mock.patch.object(os, "fsync") as sync:
+            save_json(large(1), self.path)
+            self.assertEqual(sync.call_count, 0)
+            save_json(large(2), self.path)
+            self.assertEqual(sync.call_count, 2)
+
     def test_side_files_take_the_mode_of_the_document(self):
         self.path.touch(0o600)
         save_json(large(1), self.path)

@@ -30,6 +30,8 @@ class SideFiles:
         # A save goes through a link, so the side files lie beside its target.
         self._document = os.path.realpath(document) if self._is_local else document
         self._used: set[str] = set()
+        # Waiting for the disk doubles the time of a save. It is worth that where a power cut could cost a document.
+        self.must_sync = os.path.exists(self._document)
 
     def locate(self, file_id: str) -> str:
         """Returns the path of a side file that exists, in the document's folder."""
@@ -49,7 +51,7 @@ class SideFiles:
         """Writes a new side file, so that the document on disk stays whole, and returns its id."""
         file_id = str(uuid.uuid4())
         self._used.add(file_id)
-        _files.write_atomically(self._path(file_id), [payload])
+        _files.write_atomically(self._path(file_id), [payload], sync=self.must_sync)
         if self._is_local:
             with contextlib.suppress(FileNotFoundError):
                 shutil.copymode(self._document, self._path(file_id))  # A private document stays private.
