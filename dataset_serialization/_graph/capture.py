@@ -77,7 +77,7 @@ class _Capture:
         lists = [value for value in call.inputs if isinstance(value, list)]
         captured = [tensor for value in lists for tensor in value if _is_variant(tensor)]
         if captured and any(map(_holds_datasets, captured)):
-            functions = [value for value in call.attrs.values() if hasattr(value, "function")]
+            functions = [value for value in call.attrs.values() if stages.is_function(value)]
             near = {id(datasets.variant_of(d)): d for function in functions for d in stages.datasets_near(function)}
             call.inputs = [
                 [near.get(id(item), item) for item in value] if isinstance(value, list) else value
@@ -118,7 +118,7 @@ class _Capture:
         node = Node(call.op, [self._input(item) for items in arguments for item in items], definition)
         attrs = definition.attr
         for name, value in call.attrs.items():
-            if hasattr(value, "function"):
+            if stages.is_function(value):
                 attrs[name].func.name = function = tf.compat.as_str(value.function.name)
                 add_functions(self._pipeline.library, [function])
             elif value is not None:

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from dataset_serialization._graph import ops, tensors
-from dataset_serialization._tensorflow import protos
+from dataset_serialization._tensorflow import protos, runtime
 
 # Nodes that are not ops. No op has a space in its name.
 ARGUMENT = "function argument"
@@ -97,8 +97,8 @@ _NO_ATTRIBUTES = protos.NodeDef()
 
 
 def constant(value: Any, dtype: tf.DType | None = None) -> Node:
-    tensor = value if tf.is_tensor(value) else tf.convert_to_tensor(value, dtype)
-    if tensor.dtype in (tf.int64, tf.bool) and tensor.ndim == 0:
+    tensor = value if runtime.is_eager(value) else tf.convert_to_tensor(value, dtype)
+    if (tensor.dtype is tf.int64 or tensor.dtype is tf.bool) and tensor.ndim == 0:
         return Node("Const", definition=_scalar_definition(tensor.numpy().item()))
     return Node("Const", value=tensor)
 

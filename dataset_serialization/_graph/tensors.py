@@ -53,9 +53,9 @@ def string_sizes(tensor: tf.Tensor) -> np.ndarray:
 def byte_size(tensor: tf.Tensor) -> float:
     """Returns about how many bytes the tensor takes. Nothing tells for a variant or a resource."""
     dtype = tensor.dtype
-    if dtype == tf.string:
+    if dtype is tf.string:
         return int(string_sizes(tensor).sum()) + math.prod(tensor.shape)
-    return math.inf if dtype in (tf.variant, tf.resource) else math.prod(tensor.shape) * dtype.size
+    return math.inf if dtype is tf.variant or dtype is tf.resource else math.prod(tensor.shape) * dtype.size
 
 
 def fill_proto(proto: protos.TensorProto, tensor: tf.Tensor) -> None:

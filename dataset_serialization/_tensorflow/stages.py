@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.data.ops import structured_function
 
 from dataset_serialization._tensorflow import datasets, runtime, specs
 
@@ -35,6 +36,10 @@ class Call:
     forgotten: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
+def is_function(value: Any) -> bool:
+    return isinstance(value, structured_function.StructuredFunctionWrapper)
+
+
 def _kept(op: str, *inputs: str, forgotten: dict[str, Any] | None = None, **attrs: Any) -> Callable[[Any], Call]:
     """Reads the attribute `_x` for each name `x`. A function as an input stands for the tensors that it captured."""
 
@@ -45,7 +50,7 @@ def _kept(op: str, *inputs: str, forgotten: dict[str, Any] | None = None, **attr
         present = {key: name for key, name in attrs.items() if key in _attr_names(op)}
         return Call(
             op,
-            [value.function.captured_inputs if hasattr(value, "function") else value for value in values],
+            [value.function.captured_inputs if is_function(value) else value for value in values],
             {key: state[f"_{name}"] if isinstance(name, str) else name for key, name in present.items()},
             forgotten or {},
         )
