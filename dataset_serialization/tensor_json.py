@@ -60,12 +60,9 @@ def save_json(
     options = _options.WriterOptions(**dataset_options)
     _options._check_limit("max_inline_bytes", max_inline_bytes)
     files = _side_files.SideFiles(_files.as_text(path))
-
-    def set_aside(payload: bytes) -> str | None:
-        return files.add(payload) if max_inline_bytes is not None and len(payload) > max_inline_bytes else None
-
     with files.replacing():
-        text = _json.dumps(_writer.write(value, options, set_aside), allow_nan=False)
+        document = _writer.write(value, options, None if max_inline_bytes is None else files, max_inline_bytes or 0)
+        text = _json.dumps(document, allow_nan=False)
         _files.write_atomically(path, [text.encode("ascii"), b"\n"], sync=files.must_sync)
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import pathlib
+import resource
 import tempfile
 import uuid
 from unittest import mock
@@ -104,6 +105,20 @@ class FilesTest(parameterized.TestCase):
         self.path.touch(0o600)
         save_json(large(1), self.path)
         self.assertEqual(self.side_file().stat().st_mode & 0o777, 0o600)
+
+    def test_a_new_document_and_its_side_files_have_one_mode(self):
+        save_json(large(1), self.path)
+        self.assertEqual(self.side_file().stat().st_mode, self.path.stat().st_mode)
+
+    def test_a_side_file_that_cannot_be_written_changes_nothing(self):
+        save_json(large(1), self.path)
+        before, limits = self.contents(), resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+        try:
+            self.assertRaisesRegex(OSError, "too large", save_json, large(2), self.path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        self.assertEqual(self.contents(), before)
 
     def test_through_a_link(self):
         link = self.root / "latest.json"

@@ -51,8 +51,20 @@ def to_tensor(array: np.ndarray, dtype: tf.DType | None = None) -> tf.Tensor:
 
 
 def to_safetensors(array: np.ndarray) -> bytes:
+    return safetensors.numpy.save(_entries(array))
+
+
+def save_safetensors(array: np.ndarray, path: str) -> None:
+    """Writes a local file, which saves two of the copies of `to_safetensors`."""
+    try:
+        safetensors.numpy.save_file(_entries(array), path)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"Cannot write {path}: {error}") from error
+
+
+def _entries(array: np.ndarray) -> dict[str, np.ndarray]:
     _checked_shape(list(array.shape))
-    return safetensors.numpy.save({_NAME: np.asarray(_checked_booleans(array), order="C")})
+    return {_NAME: np.asarray(_checked_booleans(array), order="C")}
 
 
 def from_safetensors(payload: bytes) -> np.ndarray:

@@ -9,9 +9,11 @@ import shutil
 import uuid
 from collections.abc import Iterator
 
+import numpy as np
 import tensorflow as tf
 
 from dataset_serialization import _files
+from dataset_serialization._json import payloads
 
 _UUID = r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 _MENTION = re.compile(rf'"id"\s*:\s*"({_UUID})"'.encode())
@@ -49,13 +51,36 @@ class SideFiles:
 
     def add(self, payload: bytes) -> str:
         """Writes a new side file, so that the document on disk stays whole, and returns its id."""
+        file_id = self._create(payload)
+        if self._is_local:
+            self._copy_mode(file_id)
+        return file_id
+
+    def add_array(self, array: np.ndarray) -> str:
+        """Does the same for an array, as a safetensors file."""
+        if not self._is_local:
+            return self.add(payloads.to_safetensors(array))
+        file_id = self._create(b"")
+        path = self._path(file_id)
+        usual_mode = os.stat(path).st_mode
+        payloads.save_safetensors(array, path)
+        if os.stat(path).st_mode != usual_mode:  # The library may put a private file of its own in its place.
+            os.chmod(path, usual_mode)
+        if self.must_sync:
+            with open(path, "r+b") as file:
+                os.fsync(file.fileno())
+        self._copy_mode(file_id)
+        return file_id
+
+    def _create(self, payload: bytes) -> str:
         file_id = str(uuid.uuid4())
         self._used.add(file_id)
-        _files.write_atomically(self._path(file_id), [payload], sync=self.must_sync)
-        if self._is_local:
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copymode(self._document, self._path(file_id))  # A private document stays private.
+        _files.write_atomically(self._path(file_id), [payload], sync=self.must_sync and bool(payload))
         return file_id
+
+    def _copy_mode(self, file_id: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(self._document, self._path(file_id))  # A private document stays private.
 
     @contextlib.contextmanager
     def replacing(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ import json
 import math
 import re
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,21 +16,20 @@ import tensorflow as tf
 from dataset_serialization._errors import SerializationError, SizeLimitError
 from dataset_serialization._json import assembly, nodes, payloads, records
 from dataset_serialization._json.nodes import Kind, UnsupportedValueError
+from dataset_serialization._json.side_files import SideFiles
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._structure import classes, codec, containers
 from dataset_serialization._tensorflow import composites, datasets
 from dataset_serialization._writer import serialize_dataset
-
-# Returns the id of the side file in which it put a payload, or None to keep the payload in the document.
-SetAside = Callable[[bytes], str | None]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SYMBOLIC = "A tensor of a graph has no value yet. Return it from the tf.function first."
 _TOO_MANY_DIGITS = 10**nodes.MAX_DIGITS
 
 
-def write(value: Any, options: WriterOptions, set_aside: SetAside = lambda payload: None) -> Any:
-    writer = _Writer(options, set_aside)
+def write(value: Any, options: WriterOptions, files: SideFiles | None = None, max_inline_bytes: int = 0) -> Any:
+    """With `files`, each payload over `max_inline_bytes` goes to one of them."""
+    writer = _Writer(options, files, max_inline_bytes)
     try:
         with tf.init_scope():
             return writer.value(value)
@@ -40,9 +39,10 @@ def write(value: Any, options: WriterOptions, set_aside: SetAside = lambda paylo
 
 
 class _Writer:
-    def __init__(self, options: WriterOptions, set_aside: SetAside) -> None:
+    def __init__(self, options: WriterOptions, files: SideFiles | None, max_inline_bytes: int) -> None:
         self._options = options
-        self._set_aside = set_aside
+        self._files = files
+        self._max_inline_bytes = max_inline_bytes
         self.place: list[Any] = []  # After an error, it still leads to the culprit.
 
     def value(self, value: Any) -> Any:
@@ -63,7 +63,7 @@ class _Writer:
         if isinstance(value, (tf.Tensor, tf.Variable)) or composites.is_composite(value):
             return self._tensor_like(value)
         if (cls is np.ndarray or isinstance(value, np.generic)) and value.dtype.name in payloads.SAFETENSORS_DTYPES:
-            node = Kind.ARRAY.node(data=self._bytes(payloads.to_safetensors(np.asarray(value))))
+            node = Kind.ARRAY.node(data=self._safetensors(np.asarray(value)))
             return node if cls is np.ndarray else {**node, "scalar": True}
         return self._container(composites.untracked(value))
 
@@ -191,7 +191,12 @@ class _Writer:
         return Kind.RAW_TENSOR.node(dtype=tensor.dtype.name, shape=list(array.shape), data=self._bytes(array.tobytes()))
 
     def _numbers(self, array: np.ndarray) -> Any:
-        return Kind.TENSOR.node(data=self._bytes(payloads.to_safetensors(array)))
+        return Kind.TENSOR.node(data=self._safetensors(array))
+
+    def _safetensors(self, array: np.ndarray) -> Any:
+        if self._files and array.nbytes > self._max_inline_bytes:
+            return Kind.BYTES.node(id=self._files.add_array(array))
+        return self._bytes(payloads.to_safetensors(array))
 
     def _variable(self, variable: tf.Variable) -> Any:
         value = tf.convert_to_tensor(variable)
@@ -215,8 +220,8 @@ class _Writer:
         )
 
     def _bytes(self, payload: bytes) -> Any:
-        if file_id := self._set_aside(payload):
-            return Kind.BYTES.node(id=file_id)
+        if self._files and len(payload) > self._max_inline_bytes:
+            return Kind.BYTES.node(id=self._files.add(payload))
         return Kind.BYTES.node(data=base64.b64encode(payload).decode("ascii"))
 
 

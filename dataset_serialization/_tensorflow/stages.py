@@ -45,7 +45,7 @@ def _kept(op: str, *inputs: str, forgotten: dict[str, Any] | None = None, **attr
 
     def read(stage: Any) -> Call:
         state = vars(stage)
-        values = [name if name[0].isupper() else state[f"_{name}"] for name in inputs]
+        values: list[Any] = [name if name[0].isupper() else state[f"_{name}"] for name in inputs]
         # An attribute that this TensorFlow's op lacks is not on its stage either.
         present = {key: name for key, name in attrs.items() if key in _attr_names(op)}
         return Call(
