@@ -39,7 +39,7 @@ def speed(folder: pathlib.Path, options: argparse.Namespace) -> None:
 
     path, sql_path = folder / "speed.store", str(folder / "speed.sqlite")
     writes = []
-    for _ in range(3):
+    for _ in range(5):
         path.unlink(missing_ok=True)
         writes.append(seconds(lambda: build_store(path, ids, in_memory)))
     write = statistics.median(writes)

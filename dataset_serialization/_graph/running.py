@@ -45,6 +45,8 @@ def evaluate(root: Node, library: Library, others: Sequence[tuple[Node, tf.DType
         return tf.raw_ops.OptionalGetValue(optional=packed, output_types=types, output_shapes=[None] * len(types))
     if root.value is not None:
         return [root.value]
+    if _is_plain_slices(root):
+        return [_plain_slices(root)]
     values: list[tf.Tensor] = []
 
     def box(tensors: list[tf.Tensor]) -> bytes:
@@ -56,6 +58,25 @@ def evaluate(root: Node, library: Library, others: Sequence[tuple[Node, tf.DType
         return [runtime.call(_builder(False), graph)]
     with _box_lock:
         return [runtime.call(_builder(True), graph, tf.raw_ops.OptionalFromValue(components=values))]
+
+
+def _is_plain_slices(node: Node) -> bool:
+    if node.op != "TensorSliceDataset" or node.controls or not node.inputs:
+        return False
+    if any(source.op != "Const" or source.controls for source in node.inputs):
+        return False
+    return [source.dtype for source in node.inputs] == [dtype for dtype, _ in flat_layout(node)]
+
+
+def _plain_slices(stage: Node) -> tf.Tensor:
+    """Most clients of a store are this one op, and a graph around it takes several times as long."""
+    return tf.raw_ops.TensorSliceDataset(
+        components=[source.tensor() for source in stage.inputs],
+        output_shapes=[tf.TensorShape(shape) for shape in stage.attr("output_shapes").list.shape],
+        is_files=stage.attr("is_files").b,
+        metadata=stage.attr("metadata").s,
+        replicate_on_split=stage.attr("replicate_on_split").b,
+    )
 
 
 @functools.lru_cache(maxsize=64)

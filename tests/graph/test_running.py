@@ -1,0 +1,50 @@
+"""A lone `from_tensor_slices` is built without a graph, and must come out as a graph would give it."""
+
+from unittest import mock
+
+import tensorflow as tf
+from absl.testing import absltest, parameterized
+
+import dataset_serialization as ds
+from dataset_serialization._graph import running
+from dataset_serialization._tensorflow import protos
+from tests import support
+
+D = tf.data.Dataset
+
+
+def source_of(dataset):
+    [node] = [node for node in protos.GraphDef.FromString(support.graph_of(dataset)).node if "Slice" in node.op]
+    return dict(node.attr)
+
+
+class PlainSlicesTest(support.TestCase):
+    @parameterized.parameters(
+        lambda: D.from_tensor_slices({"x": tf.ones([100, 784]), "y": tf.range(100)}, name="client"),
+        lambda: D.from_tensor_slices((["a", ""], tf.ragged.constant([[1], [2, 3]])), name="composite"),
+        lambda: D.from_tensor_slices(tf.zeros([0, 3], tf.float16), name="empty"),
+    )
+    def test_matches_the_graph(self, build):
+        blob = ds.serialize_dataset(build())
+        with mock.patch.object(running, "_builder", side_effect=AssertionError):
+            direct = ds.deserialize_dataset(blob)
+        with mock.patch.object(running, "_is_plain_slices", return_value=False):
+            through_graph = ds.deserialize_dataset(blob)
+        self.assert_same(support.observe(build()), support.observe(direct))
+        self.assertEqual(source_of(direct), source_of(through_graph))
+
+    @parameterized.parameters(
+        ("Const", lambda node: node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto([1.5, 2.5]))),
+        ("Const", lambda node: node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(1))),
+        ("Const", lambda node: setattr(node.attr["value"].tensor, "tensor_content", b"short")),
+        ("TensorSliceDataset", lambda node: node.ClearField("input")),
+        ("TensorSliceDataset", lambda node: node.attr["output_shapes"].list.shape.add()),
+        ("TensorSliceDataset", lambda node: node.attr["output_shapes"].list.shape[0].dim.add(size=-5)),
+    )
+    def test_a_malformed_stage_is_refused(self, op, change):
+        blob = support.with_nodes(ds.serialize_dataset(D.from_tensor_slices([1, 2])), op, change)
+        self.assertRaises(ds.CorruptDataError, ds.deserialize_dataset, blob)
+
+
+if __name__ == "__main__":
+    absltest.main()
