@@ -56,6 +56,11 @@ def state_of(spec: tf.TypeSpec) -> Any:
 
 
 def from_state(cls: type[tf.TypeSpec], state: Any) -> tf.TypeSpec:
+    if issubclass(cls, ExtensionTypeSpec) and cls is not AnonymousExtensionTypeSpec:
+        # TensorFlow takes any names here, and their order becomes that of the components.
+        names = [name for name, _ in state if name != "_tf_extension_type_is_packed"]
+        if names != extension_fields(cls):
+            raise ValueError(f"{names} are not the fields of {cls.__name__}")
     return cls._deserialize(state)
 
 

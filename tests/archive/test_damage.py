@@ -14,7 +14,7 @@ from absl.testing import absltest, parameterized
 import dataset_serialization as ds
 from dataset_serialization._archive import limits
 from dataset_serialization._graph import running
-from tests import support
+from tests import pipelines, support
 from tests.support import D, members_of, values, with_manifest, zip_of
 
 
@@ -78,6 +78,15 @@ class DamageTest(support.TestCase):
             with self.assertRaisesRegex(ds.SerializationError, "version 2.*upgrade") as caught:
                 read(blob)
             self.assertNotIsInstance(caught.exception, ds.CorruptDataError)
+
+    @parameterized.parameters(lambda state: state[1:], lambda state: state[::-1], lambda state: state + state[:1])
+    def test_extension_type_with_other_fields_than_it_declares(self, change):
+        value = pipelines.Weighted(tf.ragged.constant([["a"], []]), tf.ones([2]))
+        blob = ds.serialize_dataset(tf.data.Dataset.from_tensors(value))
+        spec = json.loads(members_of(blob)["manifest.json"])["element_spec"]
+        changed = with_manifest(blob, element_spec={**spec, "state": change(spec["state"])})
+        for read in (ds.deserialize_dataset, ds.inspect_dataset):
+            self.assertRaisesRegex(ds.CorruptDataError, "not the fields of", read, changed)
 
     def test_zip_of_another_program_with_the_same_members_opens(self):
         members = {"assets/": b"", "__MACOSX/._x": b"x", **dict(reversed(members_of(with_tensor()).items()))}
