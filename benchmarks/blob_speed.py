@@ -161,16 +161,30 @@ def scaling() -> None:
     print("ten times the size: time to write / to read; extra memory for both")
     with tempfile.TemporaryDirectory() as folder:
         for title, (build, usual) in cases.items():
-            one, ten = (cost_of(build(size)) for size in (usual, 10 * usual))
-            times = f"{ten['write'] / one['write']:.1f} x / {ten['read'] / one['read']:.1f} x"
-            report(f"  {title}", f"{times}; {one['memory']:.0f} MB to {ten['memory']:.0f} MB", "about 10 x")
+            datasets = [build(usual), build(10 * usual)]
+            extra = " to ".join(f"{round_trip_megabytes(dataset):.0f} MB" for dataset in datasets)
+            writing = growth(write_with_files, *datasets)
+            reading = growth(ds.deserialize_dataset, *map(write_with_files, datasets))
+            report(f"  {title}", f"{writing:.1f} x / {reading:.1f} x; {extra}", "about 10 x")
 
 
-def cost_of(dataset: tf.data.Dataset) -> dict[str, float]:
-    write = functools.partial(ds.serialize_dataset, dataset, embed_files=True)
-    _, extra = with_extra_memory(lambda: ds.deserialize_dataset(write()))
-    read = functools.partial(ds.deserialize_dataset, write())
-    return {**medians({"write": write, "read": read}, rounds=1), "memory": extra}
+def write_with_files(dataset: tf.data.Dataset) -> bytes:
+    return ds.serialize_dataset(dataset, embed_files=True)
+
+
+def round_trip_megabytes(dataset: tf.data.Dataset) -> float:
+    return with_extra_memory(lambda: ds.deserialize_dataset(write_with_files(dataset)))[1]
+
+
+def growth(work: Callable[[object], object], usual: object, tenfold: object) -> float:
+    """Times ten usual calls together, so that both sides meet as many garbage collections and busy moments."""
+
+    def ten_calls() -> None:
+        for _ in range(10):
+            work(usual)
+
+    times = medians({"usual": ten_calls, "tenfold": lambda: work(tenfold)}, rounds=3)
+    return 10 * times["tenfold"] / times["usual"]
 
 
 PARTS = {part.__name__: part for part in (small, large, huge, iteration, memory, scaling)}
