@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from dataset_serialization import _files, _options, _writer
 from dataset_serialization._progress import progress
-from dataset_serialization._store import arguments, clients
+from dataset_serialization._store import arguments, clients, journal
 from dataset_serialization._store.database import Database
 
 DatasetFn = Callable[[str], tf.data.Dataset]
@@ -64,7 +64,11 @@ def build_store(
 
     total = len(client_ids) if isinstance(client_ids, Sized) else None
     database = Database(name, writable=True, create=True)
-    with contextlib.closing(database), progress("Building clients", total) as advance:
+    with (
+        contextlib.closing(database),
+        journal.flushing_log(database.path),
+        progress("Building clients", total) as advance,
+    ):
         missing = _missing(database, client_ids, advance)
         if executor is None:
             for client_id in missing:

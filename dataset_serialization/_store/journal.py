@@ -8,12 +8,15 @@ to trip over.
 
 import contextlib
 import os
+import threading
 import time
+from collections.abc import Iterator
 
 from dataset_serialization._errors import CorruptDataError
 from dataset_serialization._store.connection import Connection
 
 _RETRY_SECONDS = 0.005
+_FLUSH_SECONDS = 0.01
 _CLOSING_WAIT_MILLISECONDS = 1000
 
 
@@ -33,6 +36,29 @@ def begin_writing(connection: Connection, timeout: float) -> None:
                 raise
             time.sleep(_RETRY_SECONDS)
         connection.run("BEGIN IMMEDIATE")
+
+
+@contextlib.contextmanager
+def flushing_log(path: str) -> Iterator[None]:
+    """Sends the log to the disk from a thread, so that the writer's checkpoints wait for less of it.
+
+    The thread must not checkpoint: before SQLite 3.51.3, a checkpoint beside a write can lose data.
+    """
+    done = threading.Event()
+
+    def flush() -> None:
+        while not done.wait(_FLUSH_SECONDS):
+            # SQLite keeps no lock on the log, and its own flush reports any failure.
+            with contextlib.suppress(OSError), open(f"{path}-wal", "rb") as log:
+                os.fsync(log)
+
+    thread = threading.Thread(target=flush, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def empty_log(connection: Connection) -> None:

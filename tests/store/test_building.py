@@ -5,6 +5,7 @@ import contextlib
 import io
 import multiprocessing
 import os
+import threading
 from unittest import mock
 
 import distributed
@@ -64,6 +65,12 @@ class BuildTest(StoreTestCase):
         build_store(self.path, iter(IDS + IDS), counted, executor=self.executor(threads), resume=True)
         self.assertCountEqual(counted.call_args_list, [mock.call("4"), mock.call("5")])
         self.assertEqual(contents(self.open("r")), EXPECTED)
+
+    def test_a_failed_run_leaves_no_thread_and_no_log(self):
+        threads = set(threading.enumerate())
+        self.assertRaises(ValueError, build_store, self.path, [*IDS, "not a number"], twice)
+        self.assertEmpty(set(threading.enumerate()) - threads)
+        self.assertFalse(os.path.exists(f"{self.path}-wal"))
 
     @parameterized.parameters(0, 2)
     def test_clients_are_fitted_to_the_first(self, threads):
