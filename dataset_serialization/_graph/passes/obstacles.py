@@ -8,7 +8,7 @@ from dataset_serialization._graph.passes.resources import Resources
 from dataset_serialization._graph.pipeline import OPAQUE, Node, Pipeline
 from dataset_serialization._tensorflow import protos, runtime
 
-RANDOM_CACHE = "caches random values"
+RANDOM_CACHE = "keeps random values"
 _KEEPING_VALUES = ops.CACHES | ops.SNAPSHOTS
 _CALLBACKS = {
     "EagerPyFunc": "calls Python (py_function, or debug mode)",
