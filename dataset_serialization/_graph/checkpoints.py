@@ -52,6 +52,7 @@ class Checkpoint:
         )
 
     def entries(self) -> Iterator[Entry]:
+        """TensorFlow sorts them by prefix, so a stage comes before its inputs and its buffer's many entries."""
         for position in range(len(self._state)):
             proto = _variant_message(tf.gather(self._state, position))
             prefix, *keys = proto.metadata.decode().split("@@")

@@ -107,6 +107,87 @@ class EmbeddingTest(support.TestCase):
         self.assertEqual(values(round_trip(D.range(0).cache(cache), allow=(), embed_files=True)), [0, 1, 2])
 
 
+def lines(path):
+    return tf.data.TextLineDataset(path)
+
+
+READERS = {
+    "lines": lines,
+    "whole_file": lambda path: D.from_tensors(path).map(tf.io.read_file),
+    "interleaved": lambda path: D.list_files(path, shuffle=False).interleave(lines),
+    "fixed_shuffle": lambda path: lines(path).shuffle(4, reshuffle_each_iteration=False),
+    "second_component": lambda path: D.zip(D.range(5), lines(path)),
+    "ragged": lambda path: lines(path).batch(2).map(tf.strings.bytes_split),
+    "sparse": lambda path: lines(path).batch(2).map(lambda batch: tf.strings.bytes_split(batch).to_sparse()),
+    "two_caches": lambda path: lines(path).cache().map(tf.strings.upper),
+}
+
+
+class FilledCacheTest(support.TestCase):
+    def filled(self, build):
+        self.path = self.folder() / "a.txt"
+        dataset = build(write_text(self.path, "a\nb\nc\n")).cache()
+        list(dataset)
+        return dataset
+
+    def elements(self, dataset):
+        return [list(map(support.plain, tf.nest.flatten(element))) for element in dataset]
+
+    @parameterized.parameters(*READERS)
+    def test_stays_lazy_while_its_file_is_the_same(self, name):
+        dataset = self.filled(READERS[name])
+        self.assertEqual(self.elements(round_trip(dataset, record="never")), self.elements(dataset))
+
+    @parameterized.product(name=list(READERS), embed_files=[False, True])
+    def test_is_recorded_once_its_file_has_changed(self, name, embed_files):
+        dataset = self.filled(READERS[name])
+        held = self.elements(dataset)
+        self.path.write_text("a\nb\nX\n")
+        with self.assertWarnsRegex(ds.RecordedStageWarning, "files may no longer give"):
+            blob = ds.serialize_dataset(dataset.repeat(2), embed_files=embed_files)
+        self.assertEqual(self.elements(ds.deserialize_dataset(blob)), held * 2)
+        self.assertEqual(self.elements(dataset), held)
+
+    @parameterized.parameters("a\nb\nc\nd\n", "a\n", "", None)
+    def test_file_that_grew_shrank_or_is_gone(self, text):
+        dataset = self.filled(lines)
+        self.path.unlink()
+        if text is not None:
+            self.path.write_text(text)
+        self.assertEqual(values(round_trip(dataset, allow=())), [b"a", b"b", b"c"])
+
+    def test_nested_datasets(self):
+        dataset = self.filled(lambda path: lines(path).window(2))
+        self.path.write_text("x\ny\nz\n")
+        self.assertEqual([values(window) for window in round_trip(dataset)], [[b"a", b"b"], [b"c"]])
+
+    def test_stage_that_writes_is_not_run_again(self):
+        log = self.folder() / "log"
+
+        def logged(line):
+            tf.io.write_file(str(log), line)
+            return line
+
+        dataset = self.filled(lambda path: lines(path).map(logged))
+        log.unlink()
+        self.assertEqual(values(round_trip(dataset)), [b"a", b"b", b"c"])
+        self.assertFalse(log.exists())
+
+    def test_unfilled_one_is_left_empty(self):
+        path = self.folder() / "a.txt"
+        dataset = lines(write_text(path, "old")).cache()
+        restored = round_trip(dataset, record="never")
+        path.write_text("new")
+        self.assertEqual([values(dataset), values(restored)], [[b"new"], [b"new"]])
+
+    def test_unfilled_one_after_a_filled_one_is_left_empty(self):
+        path = self.folder() / "b.txt"
+        dataset = self.filled(lines).concatenate(lines(write_text(path, "old"))).cache()
+        support.write(dataset, record="never")
+        path.write_text("new")
+        self.assertEqual(values(dataset), [b"a", b"b", b"c", b"new"])
+
+
 class PathsTest(support.TestCase):
     @parameterized.named_parameters(
         ("constant", lambda: with_contents(D.from_tensors("a.txt"))),

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from dataset_serialization._errors import RecordedStageWarning, SerializationError, SizeLimitError, warn
 from dataset_serialization._graph import ops, randomness, running, tensors
-from dataset_serialization._graph.passes import obstacles
+from dataset_serialization._graph.passes import caches
 from dataset_serialization._graph.passes.bounds import Bounds
 from dataset_serialization._graph.passes.columns import Columns
 from dataset_serialization._graph.pipeline import Library, Node, Pipeline, in_order, make
@@ -25,7 +25,7 @@ def record(pipeline: Pipeline, reasons: dict[Node, str], options: WriterOptions)
     bounds = Bounds(pipeline)
     places: dict[Node, tuple[str, str]] = {}
     for stage, why in reasons.items():
-        place = stage if why == obstacles.RANDOM_CACHE else bounds.place_for(stage, _spec_of(stage) is not None)
+        place = stage if why == caches.RANDOM_CACHE else bounds.place_for(stage, _spec_of(stage) is not None)
         while entangled := _entangled(place, pipeline):
             place = bounds.meeting_point({place, entangled})
         places.setdefault(place, (pipeline.stage_name(stage), why))
@@ -34,7 +34,7 @@ def record(pipeline: Pipeline, reasons: dict[Node, str], options: WriterOptions)
     for place, (name, why) in places.items():
         _check_allowed(name, why, options)
         # Only a whole pass fills the sender's cache, which then holds what the receiver gets.
-        fills_cache = why == obstacles.RANDOM_CACHE and not reasons.keys() & in_order(place.inputs)
+        fills_cache = why == caches.RANDOM_CACHE and not reasons.keys() & in_order(place.inputs)
         jobs.append(_Job(pipeline, place, name, math.inf if fills_cache else bounds.demand[place], options))
     for name, why in places.values():
         _warn(name, why)

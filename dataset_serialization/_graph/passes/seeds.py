@@ -41,7 +41,7 @@ def _pin_stage(stage: Node, pipeline: Pipeline) -> None:
         bounds = [constant(bound, tf.int64) for bound in (0, 1, 1)]
         probe.set_input("input_dataset", make("RangeDataset", bounds, **running.structure(flat)))
     variant = running.without_lookahead(running.variant_of(probe, pipeline.library))
-    _set_seeds(stage, min(Checkpoint(variant, flat).entries_with("seed"), key=lambda entry: len(entry.prefix)))
+    _set_seeds(stage, next(Checkpoint(variant, flat).entries_with("seed")))
 
 
 def _pin_streams(pipeline: Pipeline, has_epochs: bool) -> None:
