@@ -218,6 +218,10 @@ class Library(dict[str, protos.FunctionDef]):
         for name in self.reachable(nodes):
             yield from self[name].node_def
 
+    def op_names(self, nodes: list[Node]) -> set[str]:
+        """Returns the ops of `nodes` and of the functions that they call."""
+        return {node.op for node in nodes} | {definition.op for definition in self.inside(nodes)}
+
     def clone(self) -> "Library":
         return Library({name: copy_function(function) for name, function in self.items()})
 
@@ -274,8 +278,7 @@ class Pipeline:
         return in_order([self.root])
 
     def op_names(self) -> set[str]:
-        nodes = self.nodes()
-        return {node.op for node in nodes} | {definition.op for definition in self.library.inside(nodes)}
+        return self.library.op_names(self.nodes())
 
     def clone(self) -> "Pipeline":
         return dataclasses.replace(self, root=copy_nodes(self.root), library=self.library.clone())

@@ -40,24 +40,26 @@ def to_record(
         variant = running.variant_of(stage, pipeline.library)
         if running.cardinality(variant) == tf.data.INFINITE_CARDINALITY:
             continue  # It never fills.
-        if stage in random:
-            caches[stage] = RANDOM_CACHE
-        elif stage in changeable and _is_filled(stage, variant) is not False:  # Recording is exact in either case.
-            caches[stage] = "holds values that its input may not give again"
-        elif stage not in changeable and _is_filled(stage, variant) and not _is_current(stage, pipeline.library):
-            caches[stage] = "holds values that its files may no longer give"
-        else:
-            continue
-        random.discard(stage)
-        changeable.discard(stage)
+        why = RANDOM_CACHE if stage in random else _why_stale(stage, variant, stage in changeable, pipeline.library)
+        if why:
+            caches[stage] = why
+            random.discard(stage)
+            changeable.discard(stage)
     return caches
 
 
+def _why_stale(cache: Node, variant: tf.Tensor, is_changeable: bool, library: Library) -> str | None:
+    filled = _is_filled(cache, variant)
+    if is_changeable:
+        # Where the state is unknown, recording is exact in either case.
+        return None if filled is False else "holds values that its input may not give again"
+    if filled and not _is_current(cache, variant, library):
+        return "holds values that its files may no longer give"
+    return None
+
+
 def _holds_files(cache: Node, library: Library) -> bool:
-    if not paths.is_memory_cache(cache):
-        return False
-    before = in_order([cache])
-    return any(node.op in ops.BY_EFFECT[READ_FILES] for node in (*before, *library.inside(before)))
+    return paths.is_memory_cache(cache) and bool(library.op_names(in_order([cache])) & ops.BY_EFFECT[READ_FILES])
 
 
 def _is_filled(cache: Node, variant: tf.Tensor) -> bool | None:
@@ -75,7 +77,7 @@ def _is_filled(cache: Node, variant: tf.Tensor) -> bool | None:
     return first is not None and "cache_completed" in first.keys and first.prefix.count(_MEMORY_CACHE) == 1
 
 
-def _is_current(cache: Node, library: Library) -> bool:
+def _is_current(cache: Node, variant: tf.Tensor, library: Library) -> bool:
     """Reads the files again, since nothing tells when the cache was filled."""
     writing = ops.BY_EFFECT[WRITE_FILES] - ops.CACHES - ops.SQL
     if any(definition.op in writing for definition in library.inside(in_order([cache]))):
@@ -85,7 +87,7 @@ def _is_current(cache: Node, library: Library) -> bool:
     # A nested dataset has no bytes to compare.
     if not flat or not all(isinstance(leaf, _COMPARABLE) and leaf.dtype != tf.variant for leaf in leaves):
         return False
-    held, fresh = (_digests(running.variant_of(stage, library), flat) for stage in (cache, cache.inputs[0]))
+    held, fresh = _digests(variant, flat), _digests(running.variant_of(cache.inputs[0], library), flat)
     try:
         return all(one == other for one, other in itertools.zip_longest(held, fresh))
     except tf.errors.OpError:

@@ -47,7 +47,7 @@ def _list(pipeline: Pipeline, stage: Node, component: int) -> list[bytes] | None
     """Runs a stage that picks some paths, so that the files of the others stay behind, if that is harmless."""
     before = in_order([stage])
     effects = ops.BY_EFFECT[READ_FILES] | ops.BY_EFFECT[WRITE_FILES]
-    if any(definition.op in effects for definition in (*before, *pipeline.library.inside(before))) or any(
+    if pipeline.library.op_names(before) & effects or any(
         randomness.varies(node, pipeline.library) or randomness.is_open_stream(node) for node in before
     ):
         return None
