@@ -72,6 +72,17 @@ class StreamingTest(support.TestCase):
         for sent, received in zip(dataset, ds.load_dataset(path, mmap=True), strict=True):
             self.assertTrue(support.plain(sent) == support.plain(received))
 
+    @parameterized.parameters((tf.qint16, 1), (tf.quint16, 0), (tf.qint32, 1), (tf.int8, 7), (tf.int8, 8))
+    def test_any_leaf_may_stand_beside_long_strings(self, dtype, rank):
+        def element(x):
+            leaf = tf.bitcast(tf.cast(tf.fill([1] * rank, x), f"int{8 * dtype.size}"), dtype)
+            return leaf, tf.strings.substr(long, x, x % 2 * 2**17), tf.fill([2, 1], tf.as_string(x))
+
+        long = tf.constant(np.random.default_rng(0).bytes(2**18))
+        dataset = D.range(250).map(element)
+        copy = ds.deserialize_dataset(ds.serialize_dataset(dataset, record="all"))
+        self.assertTrue(list(map(support.plain, copy)) == list(map(support.plain, dataset)))
+
     def test_largest_column_is_written_once_and_not_held(self):
         rows = support.generated(lambda: (np.full(2**16, row) for row in range(200)), tf.TensorSpec([2**16], tf.int64))
         (path := self.folder() / "blob").touch(0o600)

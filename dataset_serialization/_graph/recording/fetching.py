@@ -21,6 +21,7 @@ Count = Callable[[int, int], None]  # Is told of the elements and the bytes of n
 
 _MOST_ROWS = 4096
 _MOST_LOOPED = 256  # Each turn of the loop copies the list of the elements before it.
+_MOST_SLOTTED_BYTES = 2 * TABLE_BYTES  # Few strings fill their slots.
 _TABLE_SECONDS = 0.2  # Python sees Ctrl-C only between two tables.
 _FETCHED_SINGLY = 200  # So many take less time than tracing the loop.
 _LARGE_BYTES = 2**18  # Beside such an element, Python's work does not count.
@@ -44,9 +45,12 @@ def tables(
         has_strings = any(spec.dtype == tf.string for spec in flat)
         if size < _LARGE_BYTES and not has_strings:
             return _batches(variant, flat, min(TABLE_BYTES // max(size, 1), _MOST_ROWS))
-        may_unbatch = variants.are_never_empty(flat)  # See `model/unbatching.py`.
-        if size < _LARGE_BYTES and may_unbatch and not 0 <= variants.cardinality(variant) <= _FETCHED_SINGLY:
-            return _batches_with_strings(variant, flat, TABLE_BYTES // (size + string_batches.SLOT_BYTES))
+        if (
+            size < _LARGE_BYTES
+            and string_batches.takes(flat)
+            and not 0 <= variants.cardinality(variant) <= _FETCHED_SINGLY
+        ):
+            return _batches_with_strings(variant, flat, _MOST_SLOTTED_BYTES // (size + string_batches.SLOT_BYTES))
     return _pulled(variants.new_iterator(variant, flat), tuple(leaves), count)
 
 

@@ -14,7 +14,7 @@ from dataset_serialization._errors import SerializationError, SizeLimitError, wa
 from dataset_serialization._graph.model import arrays, evaluation, layouts, ops
 from dataset_serialization._graph.model.pipeline import Library, Node, Pipeline, in_order, make
 from dataset_serialization._graph.model.row_sources import Batches, RowSource
-from dataset_serialization._graph.recording import fetching
+from dataset_serialization._graph.recording import fetching, tuning
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._progress import progress
 from dataset_serialization._rows import checking
@@ -117,8 +117,8 @@ class Job:
             count = min(self._bound, 2**63 - 1)
             variant = tf.raw_ops.TakeDataset(input_dataset=variant, count=count, **variants.structure(flat))
             variant = variants.without_lookahead(variant)
-        elif may_add_stages:  # Only with its tuner does tf.data run a plain `map` on several cores.
-            variant = variants.for_one_pass(variant, not tokens and any(node.op == "MapDataset" for node in covered))
+        elif may_add_stages:
+            variant = variants.for_one_pass(variant, not tokens and tuning.is_worth_it(covered, self._library))
         with callbacks.collected_errors(tokens) as errors:
             try:
                 tables = fetching.tables(variant, self._leaves, may_add_stages and not tokens, meter)

@@ -13,6 +13,13 @@ from dataset_serialization._tensorflow import runtime, variants
 
 SLOT_BYTES = 2**16
 IS_ELEMENT = tf.TensorSpec([], tf.bool)
+_MOST_PADDED_RANK = 8
+
+
+def takes(flat: Sequence[tf.TensorSpec]) -> bool:
+    """`Pad`, which adds the fillers, lacks some kernels. For `unbatch`, see `model/unbatching.py`."""
+    can_pad = all(len(spec.shape) < _MOST_PADDED_RANK and spec.dtype not in (tf.qint16, tf.quint16) for spec in flat)
+    return can_pad and variants.are_never_empty(flat)
 
 
 def with_fillers(variant: tf.Tensor, flat: Sequence[tf.TensorSpec], slots: int) -> tf.Tensor:
@@ -24,10 +31,12 @@ def with_fillers(variant: tf.Tensor, flat: Sequence[tf.TensorSpec], slots: int) 
 def _traced(flat: tuple[tf.TensorSpec, ...], slots: int) -> Any:
     def spread(*tensors: tf.Tensor) -> list[tf.Tensor]:
         tf.timestamp()  # tf.data leaves a stateful function in sequence, and threads would cost more than this one.
-        lengths = (tf.cast(tf.strings.length(tensor), tf.int64) for tensor in tensors if tensor.dtype == tf.string)
-        size = tf.add_n(list(map(tf.reduce_sum, lengths)))
-        count = tf.cast(tf.clip_by_value(size // SLOT_BYTES, 0, slots - 1), tf.int32)
-        return [*(_followed_by_fillers(tensor, count) for tensor in tensors), tf.equal(tf.range(count + 1), 0)]
+        sizes = [_slots_filled(tensor) for tensor in tensors if tensor.dtype == tf.string]
+        count = tf.minimum(functools.reduce(tf.add, sizes), slots - 1)
+        ranks = {len(spec.shape) for spec in (*flat, IS_ELEMENT)}
+        paddings = {rank: count * [[0, 1], *[[0, 0]] * rank] for rank in ranks}
+        runs = [*(tf.expand_dims(tensor, 0) for tensor in tensors), tf.constant([True])]
+        return [tf.raw_ops.Pad(input=run, paddings=paddings[len(run.shape) - 1]) for run in runs]
 
     function = tf.function(spread, autograph=False).get_concrete_function(*flat)
 
@@ -45,8 +54,8 @@ def _traced(flat: tuple[tf.TensorSpec, ...], slots: int) -> Any:
     return tf.function(build, autograph=False).get_concrete_function(tf.TensorSpec([], tf.variant))
 
 
-def _followed_by_fillers(tensor: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    first = tf.expand_dims(tensor, 0)
-    if tensor.dtype == tf.string:
-        return tf.concat([first, tf.fill([count, *tensor.shape], "")], 0)
-    return tf.raw_ops.GatherV2(params=first, indices=tf.zeros([count + 1], tf.int32), axis=0)
+def _slots_filled(strings: tf.Tensor) -> tf.Tensor:
+    lengths = tf.strings.length(strings)
+    if not strings.shape.rank:
+        return lengths // SLOT_BYTES
+    return tf.cast(tf.reduce_sum(tf.cast(lengths, tf.int64)) // SLOT_BYTES, tf.int32)
