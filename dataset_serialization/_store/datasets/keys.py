@@ -31,7 +31,7 @@ class Reader:
         self.what, self._spec = what, element_spec
         self.field: Field | None = None
         self._function: Callable[..., Any] = given
-        self._traces = False
+        self._traced: Any = None
         if callable(given):
             self._trace()
         elif isinstance(given, (str, bytes, int, np.integer)):
@@ -65,20 +65,26 @@ class Reader:
         results = []
 
         @tf.autograph.experimental.do_not_convert
-        def note_result(*flat: tf.Tensor) -> None:
-            results.append((self._call(flat), flat))
+        def note_result(*flat: tf.Tensor) -> tf.Tensor | None:
+            result = self._call(flat)
+            results.append((result, flat))
+            # Anything else may be the text of a symbolic tensor, and so the same for every element.
+            return result if isinstance(result, tf.Tensor) else None
 
+        function = tf.function(note_result, autograph=False)
         try:
-            tf.function(note_result, autograph=False).get_concrete_function(*specs.flat_tensor_specs(self._spec))
+            traced = function.get_concrete_function(*specs.flat_tensor_specs(self._spec))
         except Exception:  # If the function is at fault, the eager call raises its error again.
             return
         result, flat = results[-1]
-        # Anything else may be the text of a symbolic tensor, and so the same for every element.
-        self._traces = isinstance(result, tf.Tensor)
-        if self._traces and not pooled.is_one_value(result.shape, self.what):
+        if not isinstance(result, tf.Tensor):
+            return
+        if not pooled.is_one_value(result.shape, self.what):
             raise pooled.not_one_value(self.what, tf.TensorSpec(result.shape, result.dtype))
-        self._traces = self._traces and result.shape.rank is not None
-        if self._traces and specs.is_nested(self._spec):
+        if result.shape.rank is None:
+            return
+        self._traced = traced
+        if specs.is_nested(self._spec):
             names, children = containers.children(self._spec)
             for position in range(len(children)):
                 before = len(specs.flat_tensor_specs(tuple(children[:position])))
@@ -91,28 +97,27 @@ class Reader:
             return
         flat_spec = tuple(specs.flat_tensor_specs(self._spec))
         elements = decoding.of_table(examples.table, self._spec, flat_spec)
-        if self._traces:
-            yield from self._mapped(elements).batch(_AT_ONCE).as_numpy_iterator()
+        if self._traced is not None:
+            yield from _mapped(elements, self._traced).batch(_AT_ONCE).as_numpy_iterator()
             return
         values = (_plain(self._call(flat), self.what) for flat in elements)
         while batch := list(itertools.islice(values, _AT_ONCE // 16)):
             yield batch
 
-    def _mapped(self, elements: tf.data.Dataset) -> tf.data.Dataset:
-        """Runs the function in one thread where it can, since a handover costs more than most keys."""
-        function = tf.function(lambda *flat: self._call(flat), autograph=False)
-        traced = function.get_concrete_function(*elements.element_spec)
-        spec = tf.TensorSpec.from_tensor(traced.outputs[0])
-        keys = tf.raw_ops.MapDataset(
-            input_dataset=datasets.variant_of(elements),
-            other_arguments=traced.captured_inputs,
-            f=traced,
-            # One thread cannot run every kind of branch and loop, and those have functions of their own.
-            use_inter_op_parallelism=bool(traced.graph.as_graph_def().library.function),
-            preserve_cardinality=True,
-            **variants.structure([spec]),
-        )
-        return datasets.VariantDataset(variants.without_lookahead(keys), spec)
+
+def _mapped(elements: tf.data.Dataset, traced: Any) -> tf.data.Dataset:
+    """Runs the function in one thread where it can, since a handover costs more than most keys."""
+    spec = tf.TensorSpec.from_tensor(traced.outputs[0])
+    keys = tf.raw_ops.MapDataset(
+        input_dataset=datasets.variant_of(elements),
+        other_arguments=traced.captured_inputs,
+        f=traced,
+        # One thread cannot run every kind of branch and loop, and those have functions of their own.
+        use_inter_op_parallelism=bool(traced.graph.as_graph_def().library.function),
+        preserve_cardinality=True,
+        **variants.structure([spec]),
+    )
+    return datasets.VariantDataset(variants.without_lookahead(keys), spec)
 
 
 def _column_batches(examples: Pooled, field: Field, what: str) -> Iterator[Any]:
