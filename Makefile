@@ -41,7 +41,7 @@ test: $(VENV)/ready
 	$(VENV)/bin/python -m pytest --numprocesses 2 --dist worksteal --ignore tests/tff $(PYTEST_FLAGS)
 
 # TensorFlow Federated pins TensorFlow 2.14, so this is also the run on the oldest supported version. It leaves out the
-# tokenizers, and the slow tests of SQLite, file systems and worker processes, which no version of TensorFlow affects.
+# tokenizers and, to keep CI short, the docs and the slow tests of SQLite, file systems and worker processes.
 NEWEST_ONLY := text store/test_durability.py store/test_interruptions.py store/test_state_machine.py \
 	published/test_faults.py test_docs.py
 test-tff: $(TFF_VENV)/ready

@@ -20,7 +20,10 @@ EVERYTHING = ("read_files", "write_files")
 
 def one_pass(dataset):
     """Returns the elements, with a mark in the place of each error."""
-    events, iterator = [], iter(dataset)
+    try:
+        events, iterator = [], iter(dataset)
+    except tf.errors.OpError:
+        return [ERROR]
     while len(events) < MOST_PULLS and events.count(ERROR) < 3 and GUARD not in events:
         try:
             events.append(support.plain(next(iterator)))
