@@ -1,5 +1,6 @@
 """Compares the copy of a random pipeline with the same pipeline built again, and then the sender with it."""
 
+import contextlib
 import pathlib
 import tempfile
 import warnings
@@ -94,7 +95,9 @@ def _check(recipe, options, folder, through_file, passes_before):
     count = 1 if is_frozen or _reopens(recipe, lambda at: Trait.EPOCHS in recipes.traits(recipe, at)) else PASSES
     is_filled = was_recorded and options.get("record") != "all" and _shares_a_cached_epoch(recipe)
     expected = passes(sender if is_filled else reference, count)
-    for events, received in zip(expected, passes(copy, count), strict=True):
+    with _removing_new_files(folder):  # The copy fills the same snapshots and cache files as the sender.
+        arrived = passes(copy, count)
+    for events, received in zip(expected, arrived, strict=True):
         if GUARD in received:
             assert ERROR in received, "the recording was cut too short"
             assert received[:-1] == events[: len(received) - 1]
@@ -105,6 +108,14 @@ def _check(recipe, options, folder, through_file, passes_before):
     if not is_frozen:
         assert passes(sender, count) == expected, "writing changed the sender"
     return "recorded" if was_recorded else "lazy"
+
+
+@contextlib.contextmanager
+def _removing_new_files(folder):
+    before = set(folder.rglob("*"))
+    yield
+    for path in sorted(set(folder.rglob("*")) - before, reverse=True):
+        path.rmdir() if path.is_dir() else path.unlink()
 
 
 def _copy(sender, options, path):
