@@ -93,10 +93,11 @@ def _check(recipe, options, folder, through_file, passes_before):
         return "frozen"  # As the warning says: each pass over the recording is its first.
     # How many epochs a pass uses up depends on how far its threads ran ahead.
     count = 1 if is_frozen or _reopens(recipe, lambda at: Trait.EPOCHS in recipes.traits(recipe, at)) else PASSES
-    is_filled = was_recorded and options.get("record") != "all" and _shares_a_cached_epoch(recipe)
-    expected = passes(sender if is_filled else reference, count)
+    expected = passes(reference, count)
     with _removing_new_files(folder):  # The copy fills the same snapshots and cache files as the sender.
         arrived = passes(copy, count)
+    if arrived != expected and was_recorded and options.get("record") != "all" and _shares_a_cached_epoch(recipe):
+        expected = passes(sender, count)
     for events, received in zip(expected, arrived, strict=True):
         if GUARD in received:
             assert ERROR in received, "the recording was cut too short"

@@ -96,6 +96,15 @@ class SharedRandomnessTest(support.TestCase):
 
         self.assert_same(support.observe(build()), support.observe(round_trip(build())))
 
+    def test_warning_names_the_end_of_a_recording_that_grew(self):
+        def build():
+            shuffled = D.range(9).shuffle(9, seed=4)
+            return shuffled.cache().concatenate(shuffled)
+
+        with self.assertWarnsRegex(ds.RecordedStageWarning, "stage cache .* with all up to concatenate"):
+            blob = ds.serialize_dataset(build())
+        self.assertEqual(values(ds.deserialize_dataset(blob)), values(build()))
+
     def test_one_recording_does_not_serve_two_branches(self):
         def build():
             shuffled = through_python(D.range(9).shuffle(9, seed=4))
