@@ -15,6 +15,7 @@ from tests.differential.steps import STEPS, Trait
 
 PASSES = 3
 MOST_PULLS = 40
+BUILDS_TO_SEE_A_RACE = 30
 ERROR, GUARD = "an error", "the end of a recording"
 EVERYTHING = ("read_files", "write_files")
 
@@ -66,12 +67,19 @@ def check(recipe, options, through_file=False, passes_before=0):
     with tempfile.TemporaryDirectory() as folder:
         try:
             return _check(recipe, options, pathlib.Path(folder), through_file, passes_before)
-        except AssertionError:
-            # Stages that run ahead in threads can race for the epochs of one shuffle, in the sender too.
-            if Trait.UNSEEDED not in recipes.traits(recipe):
-                builds = [passes(recipes.build(recipe, folder)) for _ in range(5)]
-                hypothesis.assume(all(each == builds[0] for each in builds))
+        except AssertionError as error:
+            hypothesis.assume(not _races(recipe, folder))
+            # Hypothesis shows no example for a failure that it cannot repeat.
+            error.add_note(f"check{(recipe, options, through_file, passes_before)!r}")
             raise
+
+
+def _races(recipe, folder):
+    """Stages that run ahead in threads can race for the epochs of one shuffle, with no copy involved."""
+    if Trait.UNSEEDED in recipes.traits(recipe):
+        return False
+    first = passes(recipes.build(recipe, folder))
+    return any(passes(recipes.build(recipe, folder)) != first for _ in range(BUILDS_TO_SEE_A_RACE))
 
 
 def _check(recipe, options, folder, through_file, passes_before):
@@ -81,7 +89,7 @@ def _check(recipe, options, folder, through_file, passes_before):
     sender = recipes.build(recipe, folder)
     reference = sender if Trait.UNSEEDED in traits else recipes.build(recipe, folder)
     forgets_errors = Trait.FAILS | Trait.KEEPS in traits  # A pass that goes on after an error fills a cache.
-    passes(sender, 0 if has_epochs or forgets_errors else passes_before)
+    earlier = passes(sender, 0 if has_epochs or forgets_errors else passes_before)
     try:
         copy, was_recorded = _copy(sender, options, folder / "blob.zip" if through_file else None)
     except (tf.errors.OpError, ValueError, ds.SerializationError) as error:
@@ -106,7 +114,9 @@ def _check(recipe, options, folder, through_file, passes_before):
         assert received == events
     assert support.plain(copy.element_spec) == support.plain(sender.element_spec)
     _check_cardinality(int(sender.cardinality()), int(copy.cardinality()), expected[0])
-    if not is_frozen:
+    if reference is sender:  # Only a pass from before the write can show a change.
+        assert expected[: len(earlier)] == earlier, "writing changed the sender"
+    elif not is_frozen:
         assert passes(sender, count) == expected, "writing changed the sender"
     return "recorded" if was_recorded else "lazy"
 
