@@ -148,9 +148,9 @@ def _may_refuse(error, traits, options):
 
 
 def _check_cardinality(sent, received, events):
-    if sent == tf.data.INFINITE_CARDINALITY and not events:  # TensorFlow could not tell that it repeats nothing.
-        assert received in (sent, 0)
-    elif sent != tf.data.UNKNOWN_CARDINALITY:
+    # TensorFlow calls a repeat endless when it cannot tell that the input is empty, and later stages count from that.
+    is_miscounted = ERROR not in events and len(events) < MOST_PULLS and len(events) != sent
+    if sent != tf.data.UNKNOWN_CARDINALITY and not is_miscounted:
         assert received == sent
-    elif received != sent and ERROR not in events:  # A recording can tell what was unknown.
+    elif received != sent and ERROR not in events:  # A recording knows the real count.
         assert len(events) == (MOST_PULLS if received < 0 else min(received, MOST_PULLS))

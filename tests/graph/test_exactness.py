@@ -73,6 +73,12 @@ class BoundsTest(support.TestCase):
         for dataset in endless.take(6).batch(4), D.sample_from_datasets([endless, D.range(3)], seed=2).take(5):
             self.assertEqual(round_trip(dataset).cardinality(), dataset.cardinality())
 
+    def test_recording_corrects_a_miscounted_cardinality(self):
+        empty = through_python(D.range(3).filter(lambda x: x < 0).repeat().take(60))
+        self.assertEqual((int(empty.cardinality()), values(empty)), (60, []))
+        copy = round_trip(empty)
+        self.assertEqual((int(copy.cardinality()), values(copy)), (0, []))
+
     def test_part_of_a_stage_does_not_finish_a_cache_file(self):
         cached = generated(range(50)).cache(str(self.folder() / "kept"))
         for _ in round_trip(cached.prefetch(4).take(2), allow=EVERYTHING):
