@@ -64,7 +64,8 @@ def _shares_a_cached_epoch(recipe):
 
 def check(recipe, options, through_file=False, passes_before=0):
     """Returns what became of the pipeline, in a word."""
-    with tempfile.TemporaryDirectory() as folder:
+    # The thread of an unfinished snapshot may still be writing when the folder is removed.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         try:
             return _check(recipe, options, pathlib.Path(folder), through_file, passes_before)
         except AssertionError as error:

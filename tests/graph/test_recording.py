@@ -173,6 +173,23 @@ class RecordingTest(support.TestCase):
     def test_snapshot_of_random_values_is_the_same_on_both_sides(self):
         self.assert_arrives(D.range(5).map(lambda _: tf.random.uniform([])).snapshot(str(self.folder() / "kept")))
 
+    @parameterized.named_parameters(
+        ("mapped", lambda d, _: support.opaque(d.map(tf.reduce_max))),
+        ("endless", lambda d, _: support.opaque(d.repeat().map(tf.reduce_max)).take(7)),
+        ("two readers", lambda d, _: support.opaque(D.zip((d.map(tf.reduce_max), d.map(tf.reduce_min))))),
+        ("snapshot", lambda d, folder: d.map(tf.reduce_max).snapshot(folder)),
+    )
+    def test_random_cache_of_ragged_elements_that_no_stage_object_describes(self, finish):
+        cached = D.range(1, 7).map(lambda n: tf.random.uniform([n])).ragged_batch(2).cache()
+        values(cached)
+        dataset = finish(cached, str(self.folder() / "kept"))
+        self.assertEqual(values(round_trip(dataset, allow=("read_files", "write_files"))), values(dataset))
+
+    def test_two_readers_of_a_ragged_python_stage_that_no_stage_object_describes(self):
+        rows = D.range(1, 4).map(lambda n: tf.ragged.range(tf.reshape(tf.numpy_function(np.copy, [n], tf.int64), [1])))
+        dataset = support.opaque(D.zip((rows.map(tf.reduce_max), rows.map(tf.reduce_sum))))
+        self.assertEqual(values(round_trip(dataset)), [(0, 0), (1, 1), (2, 3)])
+
     def test_cache_of_fixed_values_stays_lazy(self):
         self.assertEqual(values(round_trip(D.range(3).cache().shuffle(1), record="never")), [0, 1, 2])
 

@@ -35,9 +35,10 @@ def choose(pipeline: Pipeline, reasons: dict[Node, str], consumers: Consumers) -
     in_step = agreement.Agreement(pipeline, consumers, fixed_caches)
     places: dict[Node, Place] = {}
     for obstacle, why in reasons.items():
-        stage = first = (
-            obstacle if obstacle in fixed_caches else _reaching_a_bound(obstacle, pipeline, consumers, demand)
-        )
+        if obstacle in fixed_caches:
+            stage = first = _with_a_spec(obstacle, consumers)
+        else:
+            stage = first = _reaching_a_bound(obstacle, pipeline, consumers, demand)
         while (wider := in_step.widened(stage)) is not stage:
             stage = _reaching_a_bound(wider, pipeline, consumers, demand)
         # Only a whole pass fills the sender's cache, which then holds what the receiver gets.
@@ -65,6 +66,14 @@ def _reaching_a_bound(stage: Node, pipeline: Pipeline, consumers: Consumers, dem
         is_open = demand[place] == math.inf and place.op != "TakeWhileDataset"
         if current.is_stage and (current.op in ops.IGNORING_ERRORS or (is_open and ends)):
             place = current
-    while recorder.spec_of(place) is None and consumers.of(place):
-        place = consumers.of(place)[0]
-    return place
+    return _with_a_spec(place, consumers)
+
+
+def _with_a_spec(stage: Node, consumers: Consumers) -> Node:
+    """Returns `stage`, or a later one that covers all its readers if its own elements are not described.
+
+    TensorFlow's graph says only "variant" for a ragged or sparse element, which is too little to record it.
+    """
+    while recorder.spec_of(stage) is None and (readers := consumers.of(stage)):
+        stage = readers[0] if len(set(readers)) == 1 else consumers.where_branches_join(stage)
+    return stage
