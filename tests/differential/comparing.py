@@ -94,7 +94,10 @@ def _check(recipe, options, folder, through_file, passes_before):
     try:
         copy, was_recorded = _copy(sender, options, folder / "blob.zip" if through_file else None)
     except (tf.errors.OpError, ValueError, ds.SerializationError) as error:
-        assert _may_refuse(error, traits, options), f"refused for no reason: {error!r}"
+        if isinstance(error, tf.errors.FailedPreconditionError):  # assert_cardinality, given TensorFlow's miscount.
+            assert ERROR in one_pass(reference), f"only the write fails: {error!r}"
+        else:
+            assert _may_refuse(error, traits, options), f"refused for no reason: {error!r}"
         return "refused"
 
     is_frozen = was_recorded and has_epochs
