@@ -185,6 +185,12 @@ class RecordingTest(support.TestCase):
         dataset = finish(cached, str(self.folder() / "kept"))
         self.assertEqual(values(round_trip(dataset, allow=("read_files", "write_files"))), values(dataset))
 
+    def test_warning_names_a_later_shuffle_that_the_recording_covers(self):
+        cached = D.range(1, 7).map(lambda n: tf.random.uniform([n])).ragged_batch(2).cache()
+        values(cached)
+        with self.assertWarnsRegex(ds.RecordedStageWarning, r"stage cache .* with all up to shuffle\. Recording"):
+            ds.serialize_dataset(support.opaque(cached.shuffle(3)))
+
     def test_two_readers_of_a_ragged_python_stage_that_no_stage_object_describes(self):
         rows = D.range(1, 4).map(lambda n: tf.ragged.range(tf.reshape(tf.numpy_function(np.copy, [n], tf.int64), [1])))
         dataset = support.opaque(D.zip((rows.map(tf.reduce_max), rows.map(tf.reduce_sum))))

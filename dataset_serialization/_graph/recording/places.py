@@ -16,13 +16,15 @@ class Place:
     """A stage to record.
 
     Attributes:
-        name: of the stage that cannot travel, which is this one or comes before it.
+        obstacle: the stage that cannot travel, which is this one or comes before it.
+        name: of that stage.
         why: what that stage does.
         bound: the most elements to record.
         is_widened: whether it was chosen to keep several stages in step.
     """
 
     stage: Node
+    obstacle: Node
     name: str
     why: str
     bound: float
@@ -44,7 +46,7 @@ def choose(pipeline: Pipeline, reasons: dict[Node, str], consumers: Consumers) -
         # Only a whole pass fills the sender's cache, which then holds what the receiver gets.
         fills_cache = stage in fixed_caches and not reasons.keys() & in_order(stage.inputs)
         bound = math.inf if fills_cache else demand[stage]
-        places.setdefault(stage, Place(stage, pipeline.stage_name(obstacle), why, bound, stage is not first))
+        places.setdefault(stage, Place(stage, obstacle, pipeline.stage_name(obstacle), why, bound, stage is not first))
     return [places[node] for node in in_order([pipeline.root], places.__contains__) if node in places]
 
 
@@ -52,7 +54,7 @@ def _reaching_a_bound(stage: Node, pipeline: Pipeline, consumers: Consumers, dem
     """Returns `stage`, or a later stage that has to be recorded along with it.
 
     A later one is needed to reach a bound behind a filter or the like, to let `ignore_errors` drop the stage's
-    errors, or because the stage's own elements are not described. It never freezes a shuffle.
+    errors, or because the stage's own elements are not described. Only the last reason can freeze a shuffle.
     """
     place = current = stage
     covered = set(in_order([stage]))

@@ -36,7 +36,7 @@ def record(pipeline: Pipeline, reasons: dict[Node, str], options: WriterOptions)
                 )
             jobs.append(recorder.Job(pipeline, place.stage, place.name, place.bound, options))
     for place in chosen:
-        _warn(place.name, place.why, pipeline.stage_name(place.stage) if place.is_widened else "")
+        _warn(place.name, place.why, _extent(place, pipeline))
     _note_epochs([place.stage for place in chosen], consumers)
     meter, replacements = recorder.Meter(options), []
     for place, job, size in zip(chosen, jobs, sizes, strict=True):
@@ -132,10 +132,17 @@ def _check_allowed(name: str, why: str, options: WriterOptions) -> None:
         )
 
 
-def _warn(name: str, why: str, widened_to: str = "") -> None:
-    wider = f", with all up to {widened_to}, as they share a seed, a random stage or a variable" if widened_to else ""
+def _extent(place: places.Place, pipeline: Pipeline) -> str:
+    """Names the end of a recording that covers later stages too, since it fixes their randomness as well."""
+    if place.stage is place.obstacle:
+        return ""
+    reason = ", as they share a seed, a random stage or a variable" if place.is_widened else ""
+    return f", with all up to {pipeline.stage_name(place.stage)}{reason}"
+
+
+def _warn(name: str, why: str, extent: str = "") -> None:
     warn(
-        f"The stage {name} {why}, so its output is recorded{wider}. Recording made one pass over it (a one-shot "
+        f"The stage {name} {why}, so its output is recorded{extent}. Recording made one pass over it (a one-shot "
         f"generator is now spent) and fixed its randomness.{_advice(why)}",
         RecordedStageWarning,
     )
