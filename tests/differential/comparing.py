@@ -1,6 +1,7 @@
 """Compares the copy of a random pipeline with the same pipeline built again, and then the sender with it."""
 
 import contextlib
+import itertools
 import pathlib
 import tempfile
 import warnings
@@ -17,6 +18,7 @@ PASSES = 3
 MOST_PULLS = 40
 BUILDS_TO_SEE_A_RACE = 30
 ERROR, GUARD = "an error", "the end of a recording"
+WRONG_COUNT = "Input dataset was expected to contain"
 EVERYTHING = ("read_files", "write_files")
 
 
@@ -76,7 +78,7 @@ def check(recipe, options, through_file=False, passes_before=0):
 
 
 def _races(recipe, folder):
-    """Stages that run ahead in threads can race for the epochs of one shuffle, with no copy involved."""
+    """Stages that run ahead in threads can race for a shuffle's epochs or a cache's errors, with no copy involved."""
     if Trait.UNSEEDED in recipes.traits(recipe):
         return False
     first = passes(recipes.build(recipe, folder))
@@ -94,10 +96,7 @@ def _check(recipe, options, folder, through_file, passes_before):
     try:
         copy, was_recorded = _copy(sender, options, folder / "blob.zip" if through_file else None)
     except (tf.errors.OpError, ValueError, ds.SerializationError) as error:
-        if isinstance(error, tf.errors.FailedPreconditionError):  # assert_cardinality, given TensorFlow's miscount.
-            assert ERROR in one_pass(reference), f"only the write fails: {error!r}"
-        else:
-            assert _may_refuse(error, traits, options), f"refused for no reason: {error!r}"
+        assert _may_refuse(error, traits, options, reference), f"refused for no reason: {error!r}"
         return "refused"
 
     is_frozen = was_recorded and has_epochs
@@ -142,13 +141,24 @@ def _copy(sender, options, path):
     return copy, bool(ds.inspect_dataset(path or blob).recorded)
 
 
-def _may_refuse(error, traits, options):
+def _may_refuse(error, traits, options, reference):
     records = options.get("record") == "all" or traits & (Trait.PYTHON | Trait.KEEPS)
     if "a bad element" in str(error):
         return records and Trait.FAILS in traits
+    if WRONG_COUNT in str(error):
+        return records and _fails_its_count(reference)
     if "never ends" in str(error) or "max_recorded_elements" in str(error):
         return records and Trait.ENDLESS in traits
     return isinstance(error, ds.SerializationError) and Trait.OPAQUE in traits
+
+
+def _fails_its_count(dataset):
+    """Whether `assert_cardinality` fails with no copy involved, as it does where TensorFlow miscounts."""
+    try:
+        list(itertools.islice(dataset, MOST_PULLS))
+    except tf.errors.OpError as error:
+        return WRONG_COUNT in error.message
+    return False
 
 
 def _check_cardinality(sent, received, events):
