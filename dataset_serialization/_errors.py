@@ -30,7 +30,7 @@ class OversizedInputError(SizeLimitError, CorruptDataError):
 
 
 class NotAllowedError(SerializationError, PermissionError):
-    """The pipeline would do something that `allow` does not grant."""
+    """The pipeline would do something that `allow` and `read_from` do not grant."""
 
     __module__ = _PACKAGE
 

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import html
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dataset_serialization import _files, _presentation, _reader, _urls
@@ -13,6 +13,8 @@ from dataset_serialization._archive import saved_model
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._errors import parsing
 from dataset_serialization._graph.analysis import arguments
+from dataset_serialization._graph.loading import grants
+from dataset_serialization._graph.loading.audit import Audit, is_remote
 from dataset_serialization._graph.model import ops
 from dataset_serialization._graph.model.pipeline import Node, Pipeline, in_order
 from dataset_serialization._options import NETWORK
@@ -66,6 +68,8 @@ class DatasetInfo:
         files: the known files that the pipeline reads. Each has `path`, `size` and `embedded`.
         needs: what `allow` must hold. An op that is never allowed is listed too.
         metadata: the writer's own notes.
+        read_from: the folders of the outside files that are known. A reader that is given these needs no
+            "read_files", unless the pipeline computes other paths as it runs.
     """
 
     __module__ = "dataset_serialization"
@@ -80,6 +84,7 @@ class DatasetInfo:
     files: tuple[File, ...]
     needs: tuple[str, ...]
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    read_from: tuple[str, ...] = ()
 
     def __rich__(self) -> Any:
         return _presentation.summary(self)
@@ -104,6 +109,10 @@ def inspect_dataset(
 
     Raises:
         CorruptDataError: the parts that it reads are damaged, or are not a blob.
+
+    Example:
+        >>> inspect_dataset(serialize_dataset(tf.data.TextLineDataset("/data/train.txt"))).read_from
+        ('/data',)
     """
     with opened(bytes_or_path, "inspect_dataset", storage_options, read_ahead=False) as file:
         return _inspect(file)
@@ -126,9 +135,10 @@ def _inspect(file: Any) -> DatasetInfo:
     with runtime.on_host(), parsing("the graph"):
         audit = _reader.audit_of(pipeline)
         stages = tuple(stage for _, stage in stage_tree(pipeline))
+        read_from = _wanted_folders(audit, described.outside_files)
     needs = {*audit.needs, *audit.never_allowed}
     # A long list of names is a tensor, which is not read here.
-    if any(map(_files.is_url, described.outside_files)):
+    if any(map(is_remote, described.outside_files)):
         needs.add(NETWORK)
     return DatasetInfo(
         format_version=described.format_version,
@@ -144,7 +154,15 @@ def _inspect(file: Any) -> DatasetInfo:
         ),
         needs=tuple(sorted(needs)),
         metadata=contents.metadata(),
+        read_from=read_from,
     )
+
+
+def _wanted_folders(audit: Audit, outside_files: Iterable[str]) -> tuple[str, ...]:
+    """Returns the folders to grant. The manifest supplies a long list of names, whose tensor is not read here."""
+    has_unread_names = any(read.is_computed for read in audit.reads)
+    listed = grants.folders_of(outside_files if has_unread_names else ())
+    return tuple(grants.summarized([*grants.wanted_folders(audit.reads), *listed]))
 
 
 def stage_tree(pipeline: Pipeline) -> Iterator[tuple[Node, Stage]]:

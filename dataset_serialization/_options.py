@@ -3,6 +3,8 @@
 import dataclasses
 import inspect
 import numbers
+import os
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypedDict, TypeVar
 
@@ -15,7 +17,10 @@ READ_FILES = "read_files"
 WRITE_FILES = "write_files"
 NETWORK = "network"
 EFFECTS = (READ_FILES, WRITE_FILES, NETWORK)
-DEFAULT_ALLOW = (READ_FILES,)
+DEFAULT_ALLOW: tuple[str, ...] = ()
+MAX_GRANTS = 10_000
+
+ReadFrom = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -36,7 +41,7 @@ class WriterOptions:
     def __post_init__(self) -> None:
         check_limit("max_serialized_size_bytes", self.max_serialized_size_bytes)
         check_limit("max_recorded_elements", self.max_recorded_elements)
-        _check_choice("record", self.record, ("python", "all", "never"))
+        _check_choice("record", self.record, ("python", "frozen", "all", "never"))
         _check_choice("compression", self.compression, (None, "deflate"))
         check_flag("embed_files", self.embed_files)
         check_flag("attributes", self.attributes)
@@ -121,10 +126,31 @@ def _check_choice(name: str, value: str | None, choices: tuple[str | None, ...])
         raise error(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
-def permissions(allow: Iterable[str]) -> frozenset[str]:
-    """Checks the reader's `allow` argument."""
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """What a pipeline may do besides computing. `permissions` builds one from a reader's arguments.
+
+    Attributes:
+        allow: the effects, and the names of unknown ops, that are permitted without limit.
+        read_from: the folders and files that may be read without "read_files", as sorted absolute paths or URLs.
+    """
+
+    allow: frozenset[str] = frozenset()
+    read_from: tuple[str, ...] = ()
+
+    def reading_any_file(self) -> "Policy":
+        """Returns the policy for a part of a pipeline whose files are judged later, together with the other parts."""
+        return Policy(self.allow | {READ_FILES})
+
+
+def permissions(allow: Iterable[str] = DEFAULT_ALLOW, read_from: ReadFrom = ()) -> Policy:
+    """Checks a reader's `allow` and `read_from`. A relative path is resolved now, against the working folder."""
+    return Policy(_checked_allow(allow), _checked_read_from(read_from))
+
+
+def _checked_allow(allow: Iterable[str]) -> frozenset[str]:
     if isinstance(allow, (str, bytes)) or not isinstance(allow, Iterable):
-        raise TypeError(f"allow must be a collection of names, such as {DEFAULT_ALLOW}, not {allow!r}.")
+        raise TypeError(f"allow must be a collection of names, such as {(READ_FILES,)}, not {allow!r}.")
     names = frozenset(allow)
     for name in names:
         if not isinstance(name, str):
@@ -133,3 +159,30 @@ def permissions(allow: Iterable[str]) -> frozenset[str]:
         if name not in EFFECTS and (not name or name[0].islower()):
             raise ValueError(f"allow holds {name!r}, which is neither one of {EFFECTS} nor the name of an op.")
     return names
+
+
+def _checked_read_from(read_from: ReadFrom) -> tuple[str, ...]:
+    is_one_path = isinstance(read_from, (str, bytes)) or not isinstance(read_from, Iterable)
+    grants = set()
+    for path in [read_from] if is_one_path else read_from:  # type: ignore[union-attr]
+        if not isinstance(path, (str, os.PathLike)):
+            raise TypeError(f"read_from must be a path or a collection of paths, but holds {path!r}.")
+        text = os.fsdecode(path)
+        if not text or "\0" in text:
+            raise ValueError(f"read_from holds {text!r}, which is not a path. The working folder is '.'.")
+        grants.add(resolved_path(text))
+    if len(grants) > MAX_GRANTS:
+        raise SizeLimitError(f"read_from holds more than {MAX_GRANTS:,} paths. Grant the folders that they are in.")
+    return tuple(sorted(grants))
+
+
+def resolved_path(path: str) -> str:
+    """Returns a path as the policy judges it: absolute, with no `.`, `..`, `file://` or slash at the end.
+
+    Links are not followed. A URL loses only the slash at its end, since a bucket takes its names literally.
+    """
+    path = re.sub(r"^file://[^/]*(?=/)", "", path)
+    scheme, separator, rest = path.partition("://")
+    if separator and "/" not in scheme:
+        return scheme + separator + rest.rstrip("/")
+    return "/" + os.path.abspath(path).lstrip("/")  # POSIX keeps two slashes at the start, and TensorFlow does not.

@@ -54,6 +54,8 @@ def summary(info: Any) -> rich.table.Table:
         "files": rich.console.Group(*map(_text, _file_lines(info.files))),
         "needs": _text(", ".join(info.needs) or "nothing"),
     }
+    if info.read_from:
+        rows["read_from"] = rich.console.Group(*map(_text, info.read_from))
     if info.metadata:
         rows["metadata"] = rich.console.Group(*(_text(f"{key}: {_brief(note)}") for key, note in info.metadata.items()))
     table = rich.table.Table.grid(padding=(0, 2))

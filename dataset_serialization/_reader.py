@@ -1,7 +1,7 @@
 """The way up: bytes -> archive (verify) -> audit -> replay -> bind -> coerce -> dataset. Every way in passes here."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -28,11 +28,11 @@ from dataset_serialization._graph.loading.replay.arguments import AS_SENT, Repla
 from dataset_serialization._graph.model import from_proto, layouts, ops, path_maps, restored, row_sources, to_proto
 from dataset_serialization._graph.model.pipeline import ARGUMENT, Node, Pipeline
 from dataset_serialization._graph.model.row_sources import RowSource
-from dataset_serialization._options import DEFAULT_ALLOW, check_flag, permissions
+from dataset_serialization._options import DEFAULT_ALLOW, READ_FILES, Policy, ReadFrom, check_flag, permissions
 from dataset_serialization._structure import codec, coercion
 from dataset_serialization._tensorflow import protos, runtime, specs, tensors
 
-Allow = frozenset[str] | None  # None grants all that can be granted.
+Allow = Policy | None  # None grants all that can be granted.
 PathMap = Mapping[Any, _files.Path]
 
 
@@ -41,6 +41,7 @@ def deserialize_dataset(
     *,
     element_spec: Any = None,
     allow: Iterable[str] = DEFAULT_ALLOW,
+    read_from: ReadFrom = (),
     seed: int | None = None,
     shard: tuple[int, int] | None = None,
     skip: int = 0,
@@ -52,26 +53,34 @@ def deserialize_dataset(
         serialized_bytes: the blob. The dataset keeps no reference to it.
         element_spec: containers to use in place of the recorded ones; see `coerce_dataset_elements`.
         allow: what the pipeline may do besides computing: any of "read_files", "write_files", "network", or the
-            name of an op that the package does not know.
+            name of an op that the package does not know. By default it opens no file outside the blob.
+        read_from: a folder or a file, or several, that the pipeline may read and list. "read_files" grants them all.
         seed: decides every reshuffle and random op, so that two loads give the same elements on every pass. Stages
             that draw once, and seeded ops that may decide which elements pass, keep the sender's values.
         shard: `(index, count)` gives the elements of `.shard(count, index)`, without computing the others.
         skip: gives the elements of `.skip(skip)`, after `shard`, without computing the earlier ones.
-        path_map: opens the files under each old folder in the new one, as in `{"/data": "/mnt/data"}`.
+        path_map: opens the files under each old folder in the new one, as in `{"/data": "/mnt/data"}`. The new
+            folders are granted, as by `read_from`.
 
     Raises:
         CorruptDataError: the bytes are damaged, or are not a blob.
-        NotAllowedError: the pipeline needs more than `allow` grants. Nothing has run.
+        NotAllowedError: the pipeline needs more than `allow` and `read_from` grant. Nothing has run, and the message
+            says what to pass.
         SerializationError: the format is too new, an op or a class of the elements is not loaded, or `seed` cannot
             replay a stage.
         ValueError: `shard` or `skip` comes without `seed`, and the order of the elements would differ between loads.
+
+    Example:
+        >>> blob = serialize_dataset(tf.data.TextLineDataset("/data/train.txt"))
+        >>> dataset = deserialize_dataset(blob, read_from="/data")
     """
     if not isinstance(serialized_bytes, (bytes, bytearray, memoryview)):
         raise TypeError(
             f"serialized_bytes must be bytes, a bytearray or a memoryview, not {type(serialized_bytes).__name__}. "
             "For a path, call load_dataset."
         )
-    granted, rules, replay = permissions(allow), path_maps.rules(path_map), Replay.checked(seed, shard, skip)
+    rules, replay = path_maps.rules(path_map), Replay.checked(seed, shard, skip)
+    granted = _with_new_folders(permissions(allow, read_from), rules)
     return read_dataset(serialized_bytes, element_spec=element_spec, allow=granted, replay=replay, path_map=rules)
 
 
@@ -80,6 +89,7 @@ def load_dataset(
     *,
     element_spec: Any = None,
     allow: Iterable[str] = DEFAULT_ALLOW,
+    read_from: ReadFrom = (),
     seed: int | None = None,
     shard: tuple[int, int] | None = None,
     skip: int = 0,
@@ -99,8 +109,12 @@ def load_dataset(
 
     Raises:
         ValueError: the blob cannot be mapped, as it is compressed, of version 1 or at a URL.
+
+    Example:
+        >>> dataset = load_dataset("train.zip", read_from="/data/images", seed=7, shard=(0, 4))
     """
-    granted, rules, replay = permissions(allow), path_maps.rules(path_map), Replay.checked(seed, shard, skip)
+    rules, replay = path_maps.rules(path_map), Replay.checked(seed, shard, skip)
+    granted = _with_new_folders(permissions(allow, read_from), rules)
     check_flag("mmap", mmap)
     check_flag("verify", verify)
     if mmap:
@@ -110,6 +124,11 @@ def load_dataset(
         return read_dataset(
             source, element_spec=element_spec, allow=granted, replay=replay, path_map=rules, mapped=mmap, verify=verify
         )
+
+
+def _with_new_folders(policy: Policy, rules: path_maps.Rules) -> Policy:
+    """Returns the policy with the folders that `path_map` leads to granted as well."""
+    return permissions(policy.allow, [*policy.read_from, *(f"{new}/" for _, new in rules)])
 
 
 def _check_can_map(path: str) -> None:
@@ -272,6 +291,8 @@ def load(
         audit_of(pipeline)  # Refuses a malformed graph, and brings the stages of nested graphs into view.
         remapping.apply(pipeline, path_map)
     audit = approve(pipeline, allow, contents.writer, check_offsets=verify or not mapped)
+    if allow is not None and READ_FILES not in allow.allow:
+        file_members.check_saved_datasets(archive, placed)
     with parsing("the blob's tensors"):
         for node in () if mapped else contents.large:
             node.value = tensors.resolved(node.value)
@@ -289,16 +310,18 @@ def _check_rows(contents: Contents) -> None:
             raise CorruptDataError("The blob's manifest describes other rows than its graph yields.")
 
 
-def audit_of(pipeline: Pipeline) -> Audit:
+def audit_of(pipeline: Pipeline, trusted: Collection[Node] = frozenset()) -> Audit:
+    """Returns what the pipeline needs, after turning any constant graph inside it into ordinary nodes."""
     with parsing("the graph"):
-        audit = Audit(pipeline)
+        audit = Audit(pipeline, trusted)
         if ops.FROM_GRAPH in audit.never_allowed:
             nested_graphs.inline(pipeline)
-            audit = Audit(pipeline)
+            audit = Audit(pipeline, trusted)
         return audit
 
 
 def approve(pipeline: Pipeline, allow: Allow, writer: str, check_offsets: bool = True) -> Audit:
+    """Refuses a pipeline that the policy does not cover, and confines any other to the files that it grants."""
     audit = audit_of(pipeline)
     audit.check(allow, writer)
     compatibility.adapt(audit.definitions, pipeline.library, writer)
@@ -306,7 +329,19 @@ def approve(pipeline: Pipeline, allow: Allow, writer: str, check_offsets: bool =
         _check_spec(pipeline)
     with parsing("the rows"):
         row_sources.check_described(pipeline.nodes(), check_offsets)
+    audit.confine(allow)
     return audit
+
+
+def approve_joined(pipeline: Pipeline, allow: Allow, trusted: Collection[Node]) -> Pipeline:
+    """Judges and confines a pipeline whose parts were approved one by one, and returns the pipeline to bind.
+
+    Only the whole shows which names reach the ops that open files. The `trusted` nodes are the caller's own code.
+    """
+    audit = audit_of(pipeline, trusted)
+    audit.check(allow, "")
+    audit.confine(allow)
+    return audit.guarded(allow)
 
 
 def _check_spec(pipeline: Pipeline) -> None:

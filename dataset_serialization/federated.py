@@ -38,7 +38,10 @@ def serialize_sequence_value(
 
 
 def deserialize_sequence_value(
-    message_or_bytes: _typing.Any, *, allow: _Iterable[str] = _options.DEFAULT_ALLOW
+    message_or_bytes: _typing.Any,
+    *,
+    allow: _Iterable[str] = _options.DEFAULT_ALLOW,
+    read_from: _options.ReadFrom = (),
 ) -> tuple[_tf.data.Dataset, _typing.Any]:
     """Returns the dataset in a `Value.Sequence` message, and its `SequenceType`.
 
@@ -47,16 +50,17 @@ def deserialize_sequence_value(
     Args:
         message_or_bytes: the message or its bytes, with a graph or with an older TFF's zipped SavedModel.
         allow: what the pipeline may do, as for `deserialize_dataset`.
+        read_from: the folders and files that it may read, likewise.
 
     Raises:
         NotImplementedError: the message has neither payload.
         CorruptDataError: it is malformed, or its type is not that of its dataset.
     """
-    return _sequences.deserialize(message_or_bytes, _options.permissions(allow))
+    return _sequences.deserialize(message_or_bytes, _options.permissions(allow, read_from))
 
 
 def as_client_data(store: _ClientView) -> _typing.Any:
-    """Returns a `tff.simulation.datasets.ClientData` over a store or a view, with its `allow` and `element_spec`.
+    """Returns a `tff.simulation.datasets.ClientData` over a store or a view, with its policy and `element_spec`.
 
     It outlives the store's closing. The first use of a symbolic id, as in `dataset_computation` or a pooled dataset,
     verifies and audits every client and copies their graphs to a temporary file, which lasts until the process ends.

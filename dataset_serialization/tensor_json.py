@@ -30,20 +30,23 @@ def to_json(value: _typing.Any, **dataset_options: _typing.Any) -> _typing.Any:
     return _writer.write(value, _options.WriterOptions(**dataset_options))
 
 
-def from_json(document: _typing.Any, *, allow: _abc.Iterable[str] = _options.DEFAULT_ALLOW) -> _typing.Any:
+def from_json(
+    document: _typing.Any, *, allow: _abc.Iterable[str] = _options.DEFAULT_ALLOW, read_from: _options.ReadFrom = ()
+) -> _typing.Any:
     """Returns the value behind a document. It imports nothing.
 
     Args:
         document: what `to_json` or `json.loads` returned.
         allow: what the datasets in it may do, as for `deserialize_dataset`.
+        read_from: the folders and files that they may read, likewise.
 
     Raises:
         CorruptDataError: a node is damaged or of an unknown type. Every error names its place in the document.
         SerializationError: a node needs a newer package, or a class that is not loaded. It is also a `ValueError`.
         SizeLimitError: the document is nested more than 100 levels deep.
-        NotAllowedError: a dataset would do something outside `allow`.
+        NotAllowedError: a dataset would do something outside `allow` and `read_from`.
     """
-    return _reader.read(document, _options.permissions(allow))
+    return _reader.read(document, _options.permissions(allow, read_from))
 
 
 def save_json(
@@ -66,16 +69,18 @@ def save_json(
         _files.write_atomically(path, [text.encode("ascii"), b"\n"], sync=files.must_sync)
 
 
-def load_json(path: _files.Path, *, allow: _abc.Iterable[str] = _options.DEFAULT_ALLOW) -> _typing.Any:
+def load_json(
+    path: _files.Path, *, allow: _abc.Iterable[str] = _options.DEFAULT_ALLOW, read_from: _options.ReadFrom = ()
+) -> _typing.Any:
     """Returns the value in a file that `save_json` or turbo-broccoli wrote.
 
-    `allow` and the errors are those of `from_json`. A side file that is missing is a `CorruptDataError`.
+    `allow`, `read_from` and the errors are those of `from_json`. A side file that is missing is a `CorruptDataError`.
     """
-    path, permissions = _files.as_text(path), _options.permissions(allow)
+    path, policy = _files.as_text(path), _options.permissions(allow, read_from)
     text = _side_files.read(path)
     while True:
         try:
-            return _reader.read(_reader.parse(text, path), permissions, _side_files.SideFiles(path), path)
+            return _reader.read(_reader.parse(text, path), policy, _side_files.SideFiles(path), path)
         except (_errors.CorruptDataError, FileNotFoundError):
             # Another process may have replaced the document, and removed its side files, since it was read.
             previous, text = text, _side_files.read(path)

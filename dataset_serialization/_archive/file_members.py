@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import tensorflow as tf
@@ -11,10 +12,14 @@ from dataset_serialization._archive.tensor_members import ASSETS
 from dataset_serialization._container import manifest, zip_writer
 from dataset_serialization._container.manifest import FileEntry
 from dataset_serialization._container.zip_reader import Archive
-from dataset_serialization._errors import CorruptDataError, SerializationError, warn
+from dataset_serialization._errors import CorruptDataError, NotAllowedError, SerializationError, parsing, warn
 from dataset_serialization._graph.model import path_functions, path_maps
 from dataset_serialization._graph.model.pipeline import File, Pipeline
-from dataset_serialization._tensorflow import tensors
+from dataset_serialization._options import READ_FILES
+from dataset_serialization._tensorflow import protos, tensors
+
+_SAVED_METADATA = "snapshot.metadata"
+_MAX_METADATA_BYTES = 2**20
 
 
 def subfolder(group: int) -> str:
@@ -60,6 +65,24 @@ def check_present(archive: Archive, files: Sequence[FileEntry]) -> list[tuple[Fi
         if archive.size_of(f"{ASSETS}/{place}") != entry.size:
             raise CorruptDataError(f"The blob's copy of {entry.path!r} does not have the size that the manifest gives.")
     return placed
+
+
+def check_saved_datasets(archive: Archive, placed: list[tuple[FileEntry, str]]) -> None:
+    """Refuses an embedded `Dataset.save` folder whose metadata leads out of it.
+
+    TensorFlow reads the elements from the subfolder that the metadata names, and takes that name for a pattern.
+    """
+    for entry, place in placed:
+        # Some file systems do not tell capitals from small letters.
+        if entry.inside.casefold() == _SAVED_METADATA:
+            with parsing(f"the metadata of {entry.path!r}"):
+                data = archive.read(f"{ASSETS}/{place}", _MAX_METADATA_BYTES)
+                subfolder_name = protos.SnapshotMetadata.FromString(data).run_id
+            if not re.fullmatch(r"[\w-]+", subfolder_name, re.ASCII):
+                raise NotAllowedError(
+                    f"The blob's copy of {entry.path!r} takes its elements from {subfolder_name!r:.200}, which may lie "
+                    f"outside the blob. If you trust the sender, pass allow={(READ_FILES,)!r}."
+                )
 
 
 def unpack(archive: Archive, placed: list[tuple[FileEntry, str]], pipeline: Pipeline) -> None:

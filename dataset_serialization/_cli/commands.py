@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from dataset_serialization._cli import differences, stores
 from dataset_serialization._container import manifest, notes
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._graph.loading import compatibility
-from dataset_serialization._options import permissions
+from dataset_serialization._options import Policy, permissions
 from dataset_serialization._text import printable
 
 
@@ -46,17 +47,21 @@ def run(command: str, operands: list[str], options: dict[str, Any]) -> Outcome:
     outcome = Outcome()
     for group in [[path] for path in operands] if command == "verify" else [operands]:
         subject = " and ".join(group) if command == "diff" else group[0]
-        outcome.attempt(subject, functools.partial(_importing_libraries, work, group, options))
+        outcome.attempt(subject, functools.partial(_call, work, group, options))
     return outcome
 
 
-def _importing_libraries(work: Callable[..., list[Any]], operands: list[str], options: dict[str, Any]) -> list[Any]:
+def _call(work: Callable[..., list[Any]], operands: list[str], options: dict[str, Any]) -> list[Any]:
+    """Runs a command, with its two policy flags as one value, and with any library of ops that the pipeline needs."""
+    if "allow" in options:
+        options = dict(options)
+        options["policy"] = permissions(options.pop("allow"), options.pop("read_from"))
     return compatibility.importing_libraries(lambda: work(*operands, **options))
 
 
-def _inspect(path: str, *, json: bool, by: str | None) -> list[Any]:
+def _inspect(path: str, *, json: bool, by: str | None, policy: Policy) -> list[Any]:
     if stores.is_store(path):
-        summary = stores.summary(path, by)
+        summary = stores.summary(path, by, policy)
         return [_as_json(summary) if json else stores.render(summary)]
     if by is not None:
         raise ValueError("This is not a store, so it has no clients for --by to compare.")
@@ -71,28 +76,28 @@ def _as_json(value: Any) -> str:
     return json.dumps(value, default=vars, indent=2)
 
 
-def _head(path: str, operand: str | None = None, *, n: int, allow: list[str], client: str | None) -> list[str]:
+def _head(path: str, operand: str | None = None, *, n: int, policy: Policy, client: str | None) -> list[str]:
     client = operand if client is None else client
     if stores.is_store(path):
         if client is None:
             raise ValueError("This is a store. Give a client's id after the file.")
-        dataset = stores.client(path, client, allow)
+        dataset = stores.client(path, client, policy)
     elif client is not None:
         raise ValueError("This is not a store, so it has no clients.")
     else:
         with _files.open_for_reading(path) as file:
             source = _mapped_if_local(path, file)
             mapped = source is not file and _reader.can_be_mapped(source)
-            dataset = _reader.read_dataset(source, allow=permissions(allow), stand_ins=True, mapped=mapped)
+            dataset = _reader.read_dataset(source, allow=policy, stand_ins=True, mapped=mapped)
     return [printable(_presentation.describe_element(element)) for element in dataset.take(n)]
 
 
-def _verify(path: str, *, allow: list[str]) -> list[str]:
+def _verify(path: str, *, policy: Policy) -> list[str]:
     if stores.is_store(path):
-        stores.verify(path, permissions(allow))
+        stores.verify(path, policy.allow, policy.read_from)
     else:
         with _files.open_for_reading(path) as file:
-            _reader.verify(_mapped_if_local(path, file), permissions(allow))
+            _reader.verify(_mapped_if_local(path, file), policy)
     return [f"{printable(_urls.shown(path))}: ok"]
 
 
@@ -109,10 +114,12 @@ def _diff(first: str, second: str) -> list[str]:
 
 
 def _convert(
-    source: str, target: str, *, compression: str, saved_compression: str | None, allow: list[str]
+    source: str, target: str, *, compression: str, saved_compression: str | None, overwrite: bool, policy: Policy
 ) -> list[str]:
-    packing = None if compression == "none" else compression
-    if stores.is_store(source):
+    packing, is_store = None if compression == "none" else compression, stores.is_store(source)
+    if not overwrite and _holds_something(target, for_store=is_store):
+        raise FileExistsError(f"{target} exists. Pass --overwrite to replace it.")
+    if is_store:
         stores.convert(source, target, packing)
         return []
     if tf.io.gfile.isdir(source):
@@ -129,8 +136,21 @@ def _convert(
         if manifest.NAME in Archive(file).members:
             _files.write_atomically(target, _conversion.converted(_mapped_if_local(source, file), packing))
         else:
-            _writer.save_dataset(_reader.read_dataset(file, allow=permissions(allow)), target, compression=packing)
+            _writer.save_dataset(_reader.read_dataset(file, allow=policy), target, compression=packing)
     return []
+
+
+def _holds_something(target: str, for_store: bool) -> bool:
+    """Whether writing there would replace a file or a store. A pipe or a device is only written to."""
+    if not _urls.is_url(target):
+        return os.path.isfile(target) or (os.path.isdir(target) and stores.is_store(target))
+    if for_store:  # Publishing itself refuses a folder that holds anything else.
+        return stores.is_store(target)
+    try:
+        with _files.open_for_reading(target, read_ahead=False):
+            return True
+    except FileNotFoundError:
+        return False
 
 
 def _mapped_if_local(path: str, file: Any) -> Any:

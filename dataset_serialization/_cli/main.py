@@ -12,7 +12,6 @@ from typing import Any
 
 from absl import flags
 
-from dataset_serialization._options import DEFAULT_ALLOW
 from dataset_serialization._text import printable
 from dataset_serialization._version import VERSION
 
@@ -24,16 +23,18 @@ usage: {PROGRAM} COMMAND ...
 
   inspect [--json] FILE                      describe a blob or a store; runs nothing
   inspect [--json] --by FIELD STORE          read the clients, and draw their labels as a heat map
-  head [-n N] [--allow A,B] FILE [CLIENT]    print the first N elements (5 by default)
-  verify [--allow A,B] FILE...               check every checksum and the load policy; runs nothing
+  head [-n N] FILE [CLIENT]                  print the first N elements (5 by default)
+  verify FILE...                             check every checksum and the load policy; runs nothing
   diff A B                                   say which stages, tensors or clients differ; runs nothing
-  convert [--compression deflate] IN OUT     write a blob, a store, a blob of TensorFlow Federated
+  convert [--overwrite] IN OUT               write a blob, a store, a blob of TensorFlow Federated
                                              or a Dataset.save folder in today's format
 
   Any FILE may be a URL. A store at a URL or in a folder is a published one: end OUT with / to make one.
 
-  --allow              what the pipeline may do: read_files, write_files, network, or an op's name.
-                       The default is read_files; --allow= allows nothing.
+  --read_from          a folder or a file that the pipeline may read; repeat it for each one.
+                       By default it reads no file outside the blob.
+  --allow              what else it may do, as A,B: read_files (any file), write_files, network, an op's name
+  --overwrite          let convert replace what is at OUT
   --client             the client of a store, in place of CLIENT
   --compression        none (the default) or deflate
   --saved_compression  GZIP or SNAPPY, if Dataset.save was given one
@@ -48,24 +49,26 @@ class _Command:
     flags: tuple[str, ...]
 
 
+_POLICY = ("allow", "read_from")
 _COMMANDS = {
-    "inspect": _Command(1, 1, ("json", "by")),
-    "head": _Command(1, 2, ("n", "allow", "client")),
-    "verify": _Command(1, math.inf, ("allow",)),
+    "inspect": _Command(1, 1, ("json", "by", *_POLICY)),
+    "head": _Command(1, 2, ("n", "client", *_POLICY)),
+    "verify": _Command(1, math.inf, _POLICY),
     "diff": _Command(2, 2, ()),
-    "convert": _Command(2, 2, ("compression", "saved_compression", "allow")),
+    "convert": _Command(2, 2, ("compression", "saved_compression", "overwrite", *_POLICY)),
 }
 
 
 def _define_flags() -> flags.FlagValues:
     values = flags.FlagValues()
-    for name in ("json", "version"):
+    for name in ("json", "overwrite", "version"):
         flags.DEFINE_bool(name, False, "", flag_values=values)
     flags.DEFINE_bool("help", False, "", short_name="h", flag_values=values)
     flags.DEFINE_integer("n", 5, "", lower_bound=0, flag_values=values)
     for name in ("by", "client"):
         flags.DEFINE_string(name, None, "", flag_values=values)
-    flags.DEFINE_multi_string("allow", list(DEFAULT_ALLOW), "", flag_values=values)
+    for name in ("allow", "read_from"):
+        flags.DEFINE_multi_string(name, [], "", flag_values=values)
     flags.DEFINE_enum("compression", "none", ["none", "deflate"], "", flag_values=values)
     flags.DEFINE_enum("saved_compression", None, ["GZIP", "SNAPPY"], "", flag_values=values)
     return values

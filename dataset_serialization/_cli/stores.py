@@ -14,6 +14,7 @@ from rich.text import Text
 from dataset_serialization import _files, _options, _presentation
 from dataset_serialization._cli import heat_map
 from dataset_serialization._container import notes
+from dataset_serialization._options import Policy
 from dataset_serialization._store import metadata, opening
 from dataset_serialization._store.datasets import conversion, labels, verification
 from dataset_serialization._store.datasets.loading import Loader
@@ -21,6 +22,7 @@ from dataset_serialization._store.source import ClientSource
 from dataset_serialization._structure import codec
 from dataset_serialization._text import printable
 
+_DEFAULT_POLICY = Policy()
 _BINS = 10
 _BAR_WIDTH = 40
 _SPANS_SHOWN = 8
@@ -30,13 +32,13 @@ _UNCOUNTED = {-1: "infinite", -2: "unknown"}
 is_store = opening.is_store
 
 
-def summary(path: _files.Path, by: str | None = None) -> dict[str, Any]:
+def summary(path: _files.Path, by: str | None = None, policy: Policy = _DEFAULT_POLICY) -> dict[str, Any]:
     """Describes the store, as JSON. It reads the clients' data only to count the values of the field `by`."""
     with contextlib.closing(opening.open_source(path)) as source:
-        return source.consistently(lambda: _summary(source, by))
+        return source.consistently(lambda: _summary(source, by, policy))
 
 
-def _summary(source: ClientSource, by: str | None) -> dict[str, Any]:
+def _summary(source: ClientSource, by: str | None, policy: Policy) -> dict[str, Any]:
     spec = source.spec_document()
     counts = collections.Counter(entry.facts.cardinality for entry in source.scan())
     return {
@@ -50,7 +52,7 @@ def _summary(source: ClientSource, by: str | None) -> dict[str, Any]:
             "histogram": _histogram({size: count for size, count in counts.items() if size >= 0}),
             **{label: counts[size] for size, label in _UNCOUNTED.items()},
         },
-        **({} if by is None else {"labels": {"field": by, **labels.distribution(source, by)}}),
+        **({} if by is None else {"labels": {"field": by, **labels.distribution(source, by, policy)}}),
     }
 
 
@@ -79,18 +81,18 @@ def render(summary: dict[str, Any]) -> rich.console.RenderableType:
     return rich.console.Group(table, Text(), _chart(bars)) if bars else table
 
 
-def verify(path: _files.Path, allow: Iterable[str] | None) -> None:
+def verify(path: _files.Path, allow: Iterable[str], read_from: _options.ReadFrom = ()) -> None:
     """Checks every checksum and the audit, for clients and pinned rounds. The error names those that fail."""
     with contextlib.closing(opening.open_source(path)) as source:
-        verification.verify(source, None if allow is None else _options.permissions(allow))
+        verification.verify(source, _options.permissions(allow, read_from))
 
 
-def client(path: _files.Path, client_id: str, allow: Iterable[str]) -> tf.data.Dataset:
+def client(path: _files.Path, client_id: str, policy: Policy) -> tf.data.Dataset:
     """Returns a client's dataset, with a stand-in for each class of its elements that is not loaded."""
     with contextlib.closing(opening.open_source(path)) as source:
         if not source.find([client_id]):
             raise ValueError(f"The store has no client {client_id!r}.")
-        return Loader(_options.permissions(allow), stand_ins=True).load(client_id, source.read(client_id))
+        return Loader(policy, stand_ins=True).load(client_id, source.read(client_id))
 
 
 def convert(path: _files.Path, target: _files.Path, compression: str | None) -> None:

@@ -11,7 +11,7 @@ from google.protobuf import descriptor_pb2, message, message_factory
 from dataset_serialization import _reader, _writer
 from dataset_serialization._errors import CorruptDataError, parsing
 from dataset_serialization._federated import libraries
-from dataset_serialization._options import WriterOptions
+from dataset_serialization._options import Policy, WriterOptions
 from dataset_serialization._structure import containers, federated_types
 from dataset_serialization._structure.coercion import coerce_dataset_elements
 from dataset_serialization._tensorflow import datasets
@@ -48,7 +48,7 @@ def serialize(dataset: tf.data.Dataset, options: WriterOptions) -> bytes:
     return _Sequence(element_type=type_bytes, serialized_graph_def=graph).SerializeToString()
 
 
-def deserialize(message_or_bytes: Any, allow: frozenset[str]) -> tuple[tf.data.Dataset, Any]:
+def deserialize(message_or_bytes: Any, policy: Policy) -> tuple[tf.data.Dataset, Any]:
     data = _as_bytes(message_or_bytes)
     system = libraries.type_system()
     with parsing("the Value.Sequence message"):
@@ -65,8 +65,8 @@ def deserialize(message_or_bytes: Any, allow: frozenset[str]) -> tuple[tf.data.D
         sequence_type = system.types.SequenceType(system.from_bytes(sequence.element_type))
         spec = federated_types.to_spec(sequence_type.element)
     if payload == "serialized_graph_def":
-        return _reader.read_graph(sequence.serialized_graph_def, spec, allow=allow), sequence_type
-    dataset = _reader.read_dataset(sequence.zipped_saved_model, allow=allow)
+        return _reader.read_graph(sequence.serialized_graph_def, spec, allow=policy), sequence_type
+    dataset = _reader.read_dataset(sequence.zipped_saved_model, allow=policy)
     with parsing("the message's dataset as its element_type"):
         return coerce_dataset_elements(dataset, spec), sequence_type
 

@@ -15,7 +15,8 @@ from dataset_serialization import _files
 from dataset_serialization._errors import CorruptDataError, SerializationError, SizeLimitError
 from dataset_serialization._json import assembly, nodes, payloads, side_files
 from dataset_serialization._json.nodes import Kind
-from dataset_serialization._reader import deserialize_dataset
+from dataset_serialization._options import Policy
+from dataset_serialization._reader import read_dataset
 from dataset_serialization._structure import classes, codec, containers, records
 
 Node = dict[str, Any]
@@ -33,10 +34,8 @@ def parse(text: bytes, path: str) -> Any:
         raise CorruptDataError(f"{path} is not a JSON document: {error}") from error
 
 
-def read(
-    document: Any, allow: frozenset[str], files: side_files.SideFiles | None = None, root: str = "document"
-) -> Any:
-    reader = _Reader(allow, files)
+def read(document: Any, policy: Policy, files: side_files.SideFiles | None = None, root: str = "document") -> Any:
+    reader = _Reader(policy, files)
     try:
         with tf.init_scope():
             return reader.value(document, 0)
@@ -103,8 +102,8 @@ def _origin(node: Node) -> dict[str, str]:
 class _Reader:
     """Each method takes a node and the number of containers around it."""
 
-    def __init__(self, allow: frozenset[str], files: side_files.SideFiles | None) -> None:
-        self._allow = allow
+    def __init__(self, policy: Policy, files: side_files.SideFiles | None) -> None:
+        self._policy = policy
         self._files = files
         self.place: list[Any] = []  # After an error, it still leads to the culprit.
 
@@ -242,7 +241,7 @@ class _Reader:
         return assembly.optional(self._part(node, "spec", self._decode), self._data_items(node, depth))
 
     def _dataset(self, node: Node, depth: int) -> tf.data.Dataset:
-        return deserialize_dataset(self._part(node, "data", self._bytes), allow=self._allow)
+        return read_dataset(self._part(node, "data", self._bytes), allow=self._policy)
 
     def _float(self, node: Node, depth: int) -> float:
         return struct.unpack(">d", bytes.fromhex(_field(node, "bits", str)))[0]

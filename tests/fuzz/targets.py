@@ -15,6 +15,7 @@ import tensorflow as tf
 
 import dataset_serialization as ds
 from dataset_serialization import _reader, tensor_json
+from dataset_serialization._options import permissions
 from dataset_serialization._structure import codec
 from testdata import make_blobs, make_json  # noqa: F401  They load the classes that the inputs name.
 from tests import support
@@ -53,7 +54,7 @@ def _check_blob(blob):
     """All that the reader does before TensorFlow builds the graph."""
     with contextlib.suppress(ds.SerializationError), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The dataset reads files that are not as the writer had them")
-        _reader.verify(blob, frozenset(["read_files"]))
+        _reader.verify(blob, permissions(["read_files"]))
     with contextlib.suppress(ds.SerializationError):
         str(ds.inspect_dataset(blob))
     for verify in (True, False):

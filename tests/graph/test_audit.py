@@ -10,6 +10,7 @@ from absl.testing import absltest, parameterized
 import dataset_serialization as ds
 from dataset_serialization import _reader
 from dataset_serialization._graph.model import ops
+from dataset_serialization._options import permissions
 from dataset_serialization._tensorflow import protos, runtime
 from tests import support
 from tests.pipelines import static_table, write_text
@@ -38,7 +39,7 @@ def nested(graph):
 
 def foreign(dataset, allow=EVERYTHING):
     """Reads the graph that TensorFlow writes, which has had none of the writer's passes."""
-    return _reader.read_graph(support.graph_of(dataset), dataset.element_spec, allow=frozenset(allow))
+    return _reader.read_graph(support.graph_of(dataset), dataset.element_spec, allow=permissions(allow))
 
 
 WRITERS = {
@@ -77,7 +78,7 @@ class EffectsTest(support.TestCase):
     def test_reading_needs_read_files(self):
         blob = ds.serialize_dataset(tf.data.TextLineDataset(write_text(self.folder() / "a.txt", "x")))
         with self.assertRaisesRegex(PermissionError, "TextLineDataset.*read_files"):
-            ds.deserialize_dataset(blob, allow=())
+            ds.deserialize_dataset(blob)
 
     def test_attribute_that_names_a_file(self):
         def decode(x):
@@ -104,7 +105,7 @@ class EffectsTest(support.TestCase):
         tf.io.write_file("ram://audit/b.txt", "far")
         blob = ds.serialize_dataset(D.from_tensors("ram:").map(lambda start: tf.io.read_file(start + "//audit/b.txt")))
         with self.assertRaisesRegex(tf.errors.OpError, "allow=.*network"):
-            list(ds.deserialize_dataset(blob))
+            list(ds.deserialize_dataset(blob, allow=["read_files"]))
         self.assertEqual(values(ds.deserialize_dataset(blob, allow=EVERYTHING)), [b"far"])
 
     def test_data_service_counts_as_network(self):
@@ -127,10 +128,10 @@ class EffectsTest(support.TestCase):
         with self.assertRaisesRegex(ds.NotAllowedError, "write_files"):
             ds.deserialize_dataset(query("DELETE FROM t RETURNING n"))
         blob = query("select n from t")
-        self.assertEqual(values(ds.deserialize_dataset(blob)), [(4,)])
+        self.assertEqual(values(ds.deserialize_dataset(blob, read_from=path)), [(4,)])
         path.unlink()
         with self.assertWarnsRegex(UserWarning, "missing"), self.assertRaises(tf.errors.OpError):
-            list(ds.deserialize_dataset(blob))
+            list(ds.deserialize_dataset(blob, read_from=path))
         self.assertFalse(path.exists())
 
     def test_unknown_op_is_refused_by_name(self):
@@ -223,7 +224,7 @@ class ReceiversStateTest(support.TestCase):
         graph = protos.GraphDef.FromString(support.graph_of(D.from_tensors("a").map(static_table(["a"], [2]).lookup)))
         [table] = [node for node in graph.node if node.op == "HashTableV2"]
         table.attr["shared_name"].s = own._shared_name.encode()
-        restored = _reader.read_graph(graph.SerializeToString(), tf.TensorSpec([], tf.int32), allow=frozenset())
+        restored = _reader.read_graph(graph.SerializeToString(), tf.TensorSpec([], tf.int32), allow=permissions())
         self.assertEqual(values(restored), [2])
 
     @parameterized.named_parameters(

@@ -200,20 +200,20 @@ class PathsTest(support.TestCase):
         with working_in(sender):
             blob, sent = support.write(build()), values(build())
         with working_in(receiver):
-            self.assertEqual(values(ds.deserialize_dataset(blob)), sent)
+            self.assertEqual(values(ds.deserialize_dataset(blob, read_from=sender)), sent)
 
     def test_reader_warns_about_a_changed_or_missing_file(self):
         path = self.folder() / "a.txt"
         blob = ds.serialize_dataset(tf.data.TextLineDataset(write_text(path, "one")))
         with warnings.catch_warnings():
             warnings.simplefilter("error")
-            ds.deserialize_dataset(blob)
+            ds.deserialize_dataset(blob, read_from=path)
         path.write_text("three")
         with self.assertWarnsRegex(UserWarning, "a.txt' differs"):
-            ds.deserialize_dataset(blob)
+            ds.deserialize_dataset(blob, read_from=path)
         path.unlink()
         with self.assertWarnsRegex(UserWarning, "a.txt' is missing"):
-            ds.deserialize_dataset(blob)
+            ds.deserialize_dataset(blob, read_from=path)
 
     def test_record_files_have_a_buffer_size_that_every_version_takes(self):
         _, functions = support.functions_of(ds.serialize_dataset(tf.data.TFRecordDataset("/a.tfrecord")))

@@ -11,8 +11,8 @@ from dataset_serialization._tensorflow import protos
 
 # Ops that only compute, unless an attribute names a file: the attribute, the values that do not, and the effect.
 FILE_ATTRS = {
-    "DecodeProtoV2": ("descriptor_source", re.compile(rb"local://\Z|bytes://"), READ_FILES),
-    "EncodeProto": ("descriptor_source", re.compile(rb"local://\Z|bytes://"), READ_FILES),
+    "DecodeProtoV2": ("descriptor_source", re.compile(rb"(local://)?\Z|bytes://"), READ_FILES),
+    "EncodeProto": ("descriptor_source", re.compile(rb"(local://)?\Z|bytes://"), READ_FILES),
     "FixedUnigramCandidateSampler": ("vocab_file", re.compile(rb"\Z"), READ_FILES),
     "PrintV2": ("output_stream", re.compile(rb"(stdout|stderr|log\((info|warning|error)\))\Z"), WRITE_FILES),
 }

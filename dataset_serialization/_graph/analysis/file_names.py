@@ -6,11 +6,13 @@ import os
 import re
 import sys
 import urllib.parse
+from collections.abc import Callable
 
 from dataset_serialization import _files
 from dataset_serialization._errors import SerializationError
+from dataset_serialization._graph.analysis import effects, string_sources
 from dataset_serialization._graph.analysis.string_sources import Strings, Tracer
-from dataset_serialization._graph.model import ops, path_functions, path_maps
+from dataset_serialization._graph.model import ops, path_functions, path_grants, path_maps
 from dataset_serialization._graph.model.pipeline import Library, Node, Pipeline
 from dataset_serialization._tensorflow import tensors
 
@@ -18,7 +20,10 @@ from dataset_serialization._tensorflow import tensors
 READING_ONE_FILE = frozenset(
     op for op in ops.PATH_INPUTS if re.search("CSV|FixedLength|TextLine|TextFile|^TFRecord|^ReadFile", op)
 )
-LISTINGS = ("MatchingFiles", "MatchingFilesDataset", "ExperimentalMatchingFilesDataset")
+FOLDER_READER = "LoadDataset"
+EMBEDDABLE = READING_ONE_FILE | {FOLDER_READER}
+LISTINGS = string_sources.LISTINGS
+_OWN_FUNCTIONS = (path_functions.ABSOLUTE_PATH, path_maps.MAPPED_PATH, path_grants.CONFINED_PATH)
 
 
 @dataclasses.dataclass
@@ -43,7 +48,7 @@ class PathUse:
 
     @property
     def is_made_absolute(self) -> bool:
-        return self.node.inputs[self.position].op.startswith((path_functions.ABSOLUTE_PATH, path_maps.MAPPED_PATH))
+        return self.node.inputs[self.position].op.startswith(_OWN_FUNCTIONS)
 
     @functools.cached_property
     def paths(self) -> list[str]:
@@ -51,9 +56,15 @@ class PathUse:
         return [name.decode(encoding, errors) for name in self.names.values]  # Twice as fast as `os.fsdecode`.
 
 
-def find(pipeline: Pipeline, tracer: Tracer) -> list[PathUse]:
+def opens_files(pipeline: Pipeline) -> bool:
+    """Whether any op of the pipeline is of a kind that can name a file, in an input or in an attribute."""
+    return not pipeline.op_names().isdisjoint({*ops.PATH_INPUTS, *effects.FILE_ATTRS})
+
+
+def find(pipeline: Pipeline, tracer: Tracer, with_names: bool = True) -> list[PathUse]:
+    """Returns each input that holds file names. Without `with_names`, their values are not looked for."""
     return [
-        _describe(pipeline, tracer, node, ops.input_positions(node.definition, name)[0])
+        _describe(pipeline, tracer, node, ops.input_positions(node.definition, name)[0], with_names)
         for node in tracer.nodes()
         if node.op in ops.PATH_INPUTS and not is_memory_cache(node)
         for name in ops.PATH_INPUTS[node.op]
@@ -68,24 +79,34 @@ def _is_empty_string(node: Node) -> bool:
     return node.op == "Const" and node.dtype == ops.STRING and tensors.strings(node.tensor()) == [b""]
 
 
-def _describe(pipeline: Pipeline, tracer: Tracer, node: Node, position: int) -> PathUse:
+def _describe(pipeline: Pipeline, tracer: Tracer, node: Node, position: int, with_names: bool) -> PathUse:
     source = node.inputs[position]
     embedded = source.op in pipeline.embedded
-    names = Strings([], complete=True) if embedded else _names(pipeline.library, tracer, node, source)
+    names = _names(pipeline.library, tracer, node, source) if with_names and not embedded else Strings([], embedded)
     return PathUse(node, position, tracer.function_of(node), tracer.stages_running(node), embedded, names)
 
 
 def _names(library: Library, tracer: Tracer, node: Node, source: Node) -> Strings:
     """Returns the names that reach `node` from `source`, through the package's own path functions."""
-    if source.op not in library or not source.op.startswith((path_functions.ABSOLUTE_PATH, path_maps.MAPPED_PATH)):
+    if source.op not in library or not source.op.startswith(_OWN_FUNCTIONS):
         names = tracer.strings(source)
-        return Strings(list(map(_without_sqlite_uri, names.values)), names.complete) if node.op in ops.SQL else names
+        return _changed(names, lambda values: list(map(_without_sqlite_uri, values))) if node.op in ops.SQL else names
     names, function = _names(library, tracer, node, source.inputs[0]), library[source.op]
     if source.op.startswith(path_maps.MAPPED_PATH):
-        return Strings(path_maps.apply(path_maps.rules_of(function), names.values), names.complete)
+        return _changed(names, functools.partial(path_maps.apply, path_maps.rules_of(function)))
+    if source.op.startswith(path_grants.CONFINED_PATH):
+        return dataclasses.replace(names, values=path_grants.grant_of(function).judge(names.values))
     folder = path_functions.parameter_of(function).string_val[0]
-    absolute = [name if _files.is_absolute(os.fsdecode(name)) else folder + name for name in names.values]
-    return Strings(absolute, names.complete)
+    kept = (b"", b":memory:") if node.op in ops.SQL else (b"",)
+
+    def absolute(name: bytes) -> bytes:
+        return name if name in kept or _files.is_absolute(os.fsdecode(name)) else folder + name
+
+    return _changed(names, lambda values: list(map(absolute, values)))
+
+
+def _changed(names: Strings, change: Callable[[list[bytes]], list[bytes]]) -> Strings:
+    return dataclasses.replace(names, values=change(names.values), examples=change(names.examples))
 
 
 class MissingFileError(SerializationError, FileNotFoundError):

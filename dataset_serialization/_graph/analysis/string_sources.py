@@ -1,10 +1,12 @@
 """Follows a string tensor back through stages and functions to the constants that it can be."""
 
+import collections
 import dataclasses
+import os
 from collections.abc import Callable, Iterator
 
 from dataset_serialization._graph.model import from_proto, layouts, ops
-from dataset_serialization._graph.model.pipeline import ARGUMENT, OUTPUT, Node, Pipeline, function_references
+from dataset_serialization._graph.model.pipeline import ARGUMENT, OUTPUT, Node, Pipeline, function_references, in_order
 from dataset_serialization._tensorflow import tensors
 
 # A tensor, or one of the tensors in each element of a dataset. None is one that cannot be followed.
@@ -27,6 +29,9 @@ _REARRANGING_STAGES = {
     "ConcatenateDataset": _ALL,
     "DirectedInterleaveDataset": slice(1, None),
 }
+LISTINGS = ("MatchingFiles", "MatchingFilesDataset", "ExperimentalMatchingFilesDataset")
+_JOINS = ("Add", "AddV2", "StringJoin")
+_MOST_PARTS_FOLLOWED = 16
 _MAPS = ops.MAPS | {"MapAndBatchDataset"}
 _FLAT_MAPS = frozenset(
     {"FlatMapDataset", "InterleaveDataset", "LegacyParallelInterleaveDatasetV2", "ParallelInterleaveDatasetV4"}
@@ -36,10 +41,17 @@ _TAKING_ELEMENTS = _MAPS | _FLAT_MAPS | {"FilterDataset", "TakeWhileDataset"}
 
 @dataclasses.dataclass
 class Strings:
-    """Values that a tensor can take. Unless `complete`, it can take others too."""
+    """Values that a tensor can take. Unless `complete`, it can take others too.
+
+    Attributes:
+        others_are_listed: whether all those others are names of files that a listing found.
+        examples: made-up values that begin as the others do, where those are joined from parts. They are a hint.
+    """
 
     values: list[bytes]
     complete: bool
+    others_are_listed: bool = False
+    examples: list[bytes] = dataclasses.field(default_factory=list)
 
 
 class Tracer:
@@ -83,20 +95,69 @@ class Tracer:
         return [caller for caller in found if caller in self._top_level]
 
     def strings(self, node: Node) -> Strings:
+        """Returns what is known of the values of a string tensor."""
+        values, dead_ends = self._follow(node)
+        budget = iter(range(_MOST_PARTS_FOLLOWED))
+        examples = [start + b"x" for end in dead_ends if (start := self._beginning(end, budget)[0])]
+        return Strings(values, not dead_ends, all(end.op in LISTINGS for end in dead_ends), examples)
+
+    def _beginning(self, join: Node, budget: Iterator[int]) -> tuple[bytes, bool]:
+        """Returns the text that every result of a join begins with, and whether that is all of it."""
+        if join.op not in _JOINS:
+            return b"", False
+        parts, separator = [], join.attr("separator").s
+        for source, _ in zip(join.inputs, budget, strict=False):
+            values, dead_ends = self._follow(source)
+            options = [*((value, True) for value in values), *(self._beginning(end, budget) for end in dead_ends)]
+            parts.append(os.path.commonprefix([text for text, _ in options] or [b""]))  # noqa: RUF071
+            if options != [(parts[-1], True)]:
+                return separator.join(parts), False
+        return separator.join(parts), len(parts) == len(join.inputs)
+
+    def _follow(self, node: Node) -> tuple[list[bytes], list[Node]]:
+        """Returns the constants that a tensor can be, and the nodes behind which it cannot be followed."""
         values: dict[bytes, None] = {}
+        dead_ends = []
         pending: list[_Source] = [(node, None)]
         seen: set[_Source] = set()
         while pending:
             source = pending.pop()
-            if source in seen:
+            if source is None or source in seen:
                 continue
             seen.add(source)
-            if source is not None:
-                known = self._known_values(*source)
-                values.update(dict.fromkeys(known or ()))
-                if known is None:
-                    pending += reversed(self._sources(*source))
-        return Strings(list(values), complete=None not in seen)
+            known = self._known_values(*source)
+            values.update(dict.fromkeys(known or ()))
+            if known is None:
+                earlier = self._sources(*source)
+                pending += reversed(earlier)
+                dead_ends += [source[0]] if None in earlier else []
+        return list(values), dead_ends
+
+    def leads_to_ignored_errors(self, node: Node) -> bool:
+        """Whether an `ignore_errors` may swallow an error that the node raises."""
+        if not any(other.op in ops.IGNORING_ERRORS for other in self.nodes()):
+            return False
+        consumers: dict[Node, list[Node]] = collections.defaultdict(list)
+        for other in in_order(self.nodes()):
+            for source in (*other.inputs, *other.controls):
+                consumers[source].append(other)
+        reached, pending = {node}, [node]
+        while pending:
+            current = pending.pop()
+            onward = [*consumers[current], *self._callers.get(self._owners.get(current, ""), ())]
+            for consumer in consumers[current]:  # A dataset can be handed to a function, and be read there.
+                onward += self._dataset_arguments(consumer)
+            pending += set(onward) - reached
+            reached.update(onward)
+        return any(other.op in ops.IGNORING_ERRORS for other in reached)
+
+    def _dataset_arguments(self, caller: Node) -> list[Node]:
+        return [
+            self._bodies[name].arguments[index]
+            for name in self._library.called_by(caller.definition)
+            for index, declared in enumerate(self._library[name].signature.input_arg)
+            if declared.type == ops.VARIANT
+        ]
 
     def _known_values(self, node: Node, component: int | None) -> list[bytes] | None:
         if node.op == "Const" and component is None and node.dtype == ops.STRING:

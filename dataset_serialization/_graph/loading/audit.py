@@ -1,8 +1,9 @@
 """The load policy: what a graph would do, judged against what the caller allows."""
 
 import dataclasses
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import tensorflow as tf
 
@@ -10,9 +11,10 @@ from dataset_serialization import _files
 from dataset_serialization._errors import NotAllowedError
 from dataset_serialization._graph.analysis import effects, file_names
 from dataset_serialization._graph.analysis.string_sources import Tracer
+from dataset_serialization._graph.loading import grants
 from dataset_serialization._graph.model import ops, path_functions
 from dataset_serialization._graph.model.pipeline import Node, Pipeline
-from dataset_serialization._options import NETWORK, READ_FILES, WRITE_FILES
+from dataset_serialization._options import NETWORK, READ_FILES, WRITE_FILES, Policy
 from dataset_serialization._tensorflow import protos
 
 _HARMLESS = ops.COMPUTE - effects.FILE_ATTRS.keys()
@@ -28,11 +30,11 @@ class Need:
     stage: str
 
 
-def _definitions(pipeline: Pipeline) -> Iterator[tuple[Node, protos.NodeDef]]:
-    """Yields every node that can run, with the first stage that runs it."""
+def _definitions(pipeline: Pipeline, trusted: Collection[Node]) -> Iterator[tuple[Node, protos.NodeDef]]:
+    """Yields every node that can run outside the trusted stages, with the first stage that runs it."""
     library, seen = pipeline.library, set()
     for stage in pipeline.nodes():
-        pending = [stage.definition] if stage.is_op else []
+        pending = [stage.definition] if stage.is_op and stage not in trusted else []
         for definition in pending:
             yield stage, definition
             for name in library.called_by(definition):
@@ -44,20 +46,27 @@ def _definitions(pipeline: Pipeline) -> Iterator[tuple[Node, protos.NodeDef]]:
 class Audit:
     """Everything that a pipeline needs. It runs no part of the pipeline.
 
+    Args:
+        trusted: the nodes of the pipeline itself that are the caller's own code. They need nothing.
+
     Attributes:
         definitions: every node that can run.
         needs: by permission.
         never_allowed: a message for each op that no permission covers.
+        reads: where it reads files outside the blob. `read_from` can grant these in place of "read_files".
     """
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    def __init__(self, pipeline: Pipeline, trusted: Collection[Node] = frozenset()) -> None:
+        self._pipeline, self._trusted = pipeline, trusted
         self.needs: dict[str, Need] = {}
         self.never_allowed: dict[str, str] = {}
-        self._opens_files = False
         self.definitions: list[protos.NodeDef] = []
-        names_files = False
-        for stage, definition in _definitions(pipeline):
+        self.reads: list[grants.Read] = []
+        self._reading_uses: list[file_names.PathUse] = []
+        self._reads_by_attribute = False
+        self._opens_files = False
+        names_files = bool(trusted)
+        for stage, definition in _definitions(pipeline, trusted):
             self.definitions.append(definition)
             op = definition.op
             if op in ops.PYTHON and ops.attr(definition, "token").s.decode() in pipeline.callbacks:
@@ -72,9 +81,11 @@ class Audit:
                 names_files = True
             elif op not in _HARMLESS and op not in pipeline.library:
                 self._add(_effects_of(definition), op, stage)
-        for use in file_names.find(pipeline, Tracer(pipeline)) if names_files else ():
-            self._opens_files = True
-            self._add(_effects_of_use(use), use.node.op, use.stages[0])
+                if (path := _file_read_by_attribute(definition)) is not None:
+                    self._reads_by_attribute = True
+                    self.reads.append(grants.Read(op, self._name(stage), grants.Kind.FILE, [os.fsencode(path)]))
+        if names_files:
+            self._add_uses(Tracer(pipeline))
 
     def _name(self, stage: Node) -> str:
         return self._pipeline.stage_name(stage)
@@ -83,38 +94,130 @@ class Audit:
         for permission in permissions:
             self.needs.setdefault(permission, Need(permission, op, self._name(stage)))
 
-    def check(self, allow: frozenset[str] | None, writer: str) -> None:
-        """Raises `NotAllowedError` unless `allow` covers the pipeline. None covers all that can be allowed."""
+    def _is_trusted(self, stages: list[Node]) -> bool:
+        return bool(self._trusted) and all(stage in self._trusted for stage in stages)
+
+    def _add_uses(self, tracer: Tracer) -> None:
+        for use in file_names.find(self._pipeline, tracer):
+            self._opens_files = True
+            if self._is_trusted(use.stages):
+                continue
+            op, names, needed = use.node.op, use.names, _effects_of_use(use)
+            self._add(needed, op, use.stages[0])
+            if READ_FILES in needed:
+                is_computed = use.embedded or not (names.complete or names.others_are_listed)
+                hides_errors = is_computed and tracer.leads_to_ignored_errors(use.node)
+                stage, kind = self._name(use.stages[0]), grants.kind_of(op)
+                self.reads.append(grants.Read(op, stage, kind, names.values, names.examples, is_computed, hides_errors))
+                self._reading_uses.append(use)
+
+    def check(self, policy: Policy | None, writer: str) -> None:
+        """Raises `NotAllowedError` unless the policy covers the pipeline. None covers all that can be allowed."""
         for message in self.never_allowed.values():
             raise NotAllowedError(message)
-        missing = [need for permission, need in self.needs.items() if allow is not None and permission not in allow]
-        if not missing:
+        if policy is None:
             return
-        need = missing[0]
-        does = _VERBS.get(need.permission, "is not known to this package")
-        if need.permission not in _VERBS and ops.signature(need.op) is None:
-            does += f", nor to this TensorFlow {tf.__version__} (the writer had {writer})"
-        enough = tuple(sorted({*(allow or ()), *self.needs}))
-        raise NotAllowedError(
-            f"The op {need.op} in the stage {need.stage} {does}. If you trust the sender, pass allow={enough!r}."
-        )
+        missing = [need for name, need in self.needs.items() if name not in policy.allow and name != READ_FILES]
+        enough = tuple(sorted(policy.allow | {need.permission for need in missing}))
+        arguments = [f"allow={enough!r}"] if missing else []
+        problems = [_describe_need(missing[0], writer)] if missing else []
+        alternative = ""
+        if READ_FILES not in policy.allow and (refusal := self._refuse_reads(policy.read_from)):
+            problem, remedy = refusal
+            any_file = f"allow={tuple(sorted({*enough, READ_FILES}))!r}"
+            problems.append(problem)
+            arguments = [*arguments, remedy] if remedy else [any_file]
+            alternative = f" With {any_file} it could read any file." if remedy else ""
+        if problems:
+            advice = f"If you trust the sender, pass {' and '.join(arguments)}.{alternative}"
+            raise NotAllowedError(" ".join([*problems, advice]))
 
-    def guarded(self, allow: frozenset[str] | None) -> Pipeline:
-        """Returns the pipeline with checks on the names that it computes as it runs; itself if it needs none."""
-        if allow is None or not self._opens_files:
+    def _refuse_reads(self, read_from: tuple[str, ...]) -> tuple[str, str] | None:
+        """Returns what `read_from` does not cover, and what to pass in its place, or "" if no folder would do."""
+        for read in self.reads:
+            if read.hides_errors:
+                return (
+                    f"The op {read.op} in the stage {read.stage} computes the paths of its files as it runs, before "
+                    "an ignore_errors. That would hide a path that read_from refuses, and leave the dataset shorter.",
+                    "",
+                )
+        for read in self.reads:
+            if refused := read.refused(read_from):
+                does = f"reads {os.fsdecode(refused[0])!r:.500}, which is outside the blob and was not granted"
+            elif read.is_computed and not read_from:
+                does = "reads files whose paths it computes as it runs, and no folder was granted"
+            else:
+                continue
+            problem = f"The op {read.op} in the stage {read.stage} {does}."
+            wanted = grants.wanted_folders(self.reads, read_from)
+            enough = (*read_from, *wanted)
+            if any(other.refused(enough) for other in self.reads):
+                return f"{problem} A path with a NUL byte, or with a '..' that cannot be resolved, is in no folder.", ""
+            return problem, f"read_from={list(enough)!r}" if wanted else "the folders that it may read as read_from"
+        return None
+
+    def confine(self, policy: Policy | None) -> None:
+        """Makes the pipeline itself open only what `read_from` grants. Call it once, after `check`.
+
+        These checks stay in a restored dataset's pipeline, so that writing it again cannot get around them.
+        """
+        if policy is None or READ_FILES in policy.allow or not self.reads:
+            return
+        pipeline = self._pipeline
+        pipeline.library = pipeline.library.clone()  # A store's clients share the functions of their preprocessing.
+        tracer = Tracer(pipeline)
+        reading = {_place_of(use): use for use in self._reading_uses}
+        for use in file_names.find(pipeline, tracer, with_names=False):
+            if audited := reading.get(_place_of(use)):
+                grants.confine_use(pipeline, dataclasses.replace(use, names=audited.names), policy.read_from)
+        for node in tracer.nodes() if self._reads_by_attribute else ():
+            path = _file_read_by_attribute(node.definition)
+            if path is not None and not self._is_trusted(tracer.stages_running(node)):
+                grants.confine_attribute(node, path, policy.read_from, tracer.function_of(node) is not None)
+
+    def guarded(self, policy: Policy | None) -> Pipeline:
+        """Returns a copy that opens no URL and changes no database, unless the policy allows it; or the pipeline.
+
+        A seed's values depend on the number of nodes in these checks, so trusted stages get them too, switched off.
+        """
+        if policy is None or not self._opens_files:
             return self._pipeline
         pipeline = self._pipeline.clone()
-        uses = [use for use in file_names.find(pipeline, Tracer(pipeline)) if not use.embedded]
+        originals = dict(zip(pipeline.nodes(), self._pipeline.nodes(), strict=True))
+        uses = [use for use in file_names.find(pipeline, Tracer(pipeline), with_names=False) if not use.embedded]
         databases = [use for use in uses if use.node.op in ops.SQL]
-        for needed, stem, function, guarded_uses in (
+        for needed, stem, build, guarded_uses in (
             (NETWORK, "without_urls", path_functions.without_urls, uses),
             (WRITE_FILES, "read_only_database", path_functions.read_only_database, databases),
         ):
-            if needed not in allow and guarded_uses:
-                name = pipeline.library.add(stem, function())
+            if needed not in policy.allow and guarded_uses:
+                is_trusted = self._is_trusted([originals[stage] for use in guarded_uses for stage in use.stages])
+                name = pipeline.library.add(stem, path_functions.switched_off(build()) if is_trusted else build())
                 for use in guarded_uses:
                     path_functions.insert(pipeline.library, name, use.node, use.position, use.function)
         return pipeline
+
+
+def _place_of(use: file_names.PathUse) -> tuple[object, ...]:
+    """Identifies a use in a way that outlasts a copy of the library."""
+    return use.function, use.node if use.function is None else use.node.definition.name, use.position
+
+
+def _describe_need(need: Need, writer: str) -> str:
+    does = _VERBS.get(need.permission, "is not known to this package")
+    if need.permission not in _VERBS and ops.signature(need.op) is None:
+        does += f", nor to this TensorFlow {tf.__version__} (the writer had {writer})"
+    return f"The op {need.op} in the stage {need.stage} {does}."
+
+
+def _file_read_by_attribute(definition: protos.NodeDef) -> str | None:
+    is_read = definition.op in effects.FILE_ATTRS and effects.FILE_ATTRS[definition.op][2] == READ_FILES
+    return effects.file_in_attribute(definition) if is_read else None
+
+
+def is_remote(path: str) -> bool:
+    """Whether opening the path needs "network"."""
+    return _files.is_url(path) and not path.startswith("file://")
 
 
 def _effects_of(definition: protos.NodeDef) -> list[str]:
@@ -126,14 +229,14 @@ def _effects_of(definition: protos.NodeDef) -> list[str]:
     path, effect = effects.file_in_attribute(definition), effects.FILE_ATTRS[op][2]
     if path is None:
         return []
-    return [effect, NETWORK] if _files.is_url(path) else [effect]
+    return [effect, NETWORK] if is_remote(path) else [effect]
 
 
 def _effects_of_use(use: file_names.PathUse) -> list[str]:
     needed = _effects_of(use.node.definition)
-    # A saved dataset's metadata names further files, so it is not confined to its folder.
-    if use.embedded and needed == [READ_FILES] and use.node.op in file_names.READING_ONE_FILE:
+    # A saved dataset's metadata could name a folder outside its own, so the reader checks that as well.
+    if use.embedded and use.node.op in file_names.EMBEDDABLE:
         return []
     if use.node.op in ops.SQL and re.match(rb"\s*select\b", use.node.scalar("query") or b"", re.IGNORECASE):
         needed = [READ_FILES]
-    return [*needed, NETWORK] if any(map(_files.is_url, use.paths)) else needed
+    return [*needed, NETWORK] if any(map(is_remote, use.paths)) else needed

@@ -1,15 +1,13 @@
 """Points the ops that open files at the folders of the reader's `path_map`. The elements keep their paths."""
 
 import os
-import re
 
 from dataset_serialization._errors import SerializationError
 from dataset_serialization._graph.analysis import effects, file_names
 from dataset_serialization._graph.analysis.string_sources import Tracer
-from dataset_serialization._graph.model import ops, path_functions, path_maps
+from dataset_serialization._graph.model import ops, path_functions, path_grants, path_maps
+from dataset_serialization._graph.model.path_grants import WILDCARD
 from dataset_serialization._graph.model.pipeline import Pipeline, make
-
-_WILDCARD = re.compile(r"[*?[\\]")
 
 
 def apply(pipeline: Pipeline, rules: path_maps.Rules) -> None:
@@ -36,7 +34,7 @@ def _list_elsewhere(pipeline: Pipeline, use: file_names.PathUse, rules: path_map
     if rule is None:
         return
     old, new = rule
-    escaped = _WILDCARD.sub(r"\\\g<0>", new)
+    escaped = path_grants.escaped(new)
     forth, back = (path_maps.function(((start, end),)) for start, end in ((old, escaped), (new, old)))
     path_functions.insert(library, library.add(path_maps.MAPPED_PATH, forth), node, use.position, use.function)
     [output] = back.signature.output_arg
@@ -56,8 +54,8 @@ def _rule_of_listing(pipeline: Pipeline, use: file_names.PathUse, rules: path_ma
     """Returns the one rule for all that the listing can find, or None if no rule concerns it."""
     chosen, is_ambiguous = set(), not use.names.complete
     for pattern in use.paths:
-        fixed = _WILDCARD.split(os.path.normpath(pattern) if os.path.isabs(pattern) else pattern)[0]
-        is_open = bool(_WILDCARD.search(pattern))
+        fixed = WILDCARD.split(os.path.normpath(pattern) if os.path.isabs(pattern) else pattern)[0]
+        is_open = bool(WILDCARD.search(pattern))
         rule = next((rule for rule in rules if (fixed if is_open else f"{fixed}/").startswith(f"{rule[0]}/")), None)
         chosen.add(rule)
         is_ambiguous |= is_open and any(old.startswith(fixed) for old, _ in rules)

@@ -17,6 +17,8 @@ FOLDER_VARIABLE = "embedded_folder"  # Plain TensorFlow finds the SavedModel's a
 SQLITE_URI = r"(?s)^file:(//[^/]*)?([^?#]*).*"  # Its second group is the path, with percent escapes.
 _PARAMETER = b"the parameter"
 _BUCKETS = 2**63 - 1
+# Any scheme but "file". RE2 cannot look ahead, so this lists the other lengths and then each letter that can differ.
+_NOT_FILE = r"[^/]{1,3}|[^/]{5,}|[^/f][^/]{3}|[^/][^/i][^/]{2}|[^/]{2}[^/l][^/]|[^/]{3}[^/e]"
 
 
 def named_like(function: protos.FunctionDef, other: protos.FunctionDef) -> protos.FunctionDef:
@@ -56,6 +58,20 @@ def database_made_absolute(folder: str) -> protos.FunctionDef:
     return _with_parameter(_database_made_absolute, os.path.join(folder, ""))
 
 
+def absolute(path: tf.Tensor, folder: str, is_database: bool) -> tf.Tensor:
+    """Does what the functions of `made_absolute` and `database_made_absolute` do, inside another function."""
+    make_absolute = _database_made_absolute if is_database else _made_absolute
+    return make_absolute(path, os.fsencode(os.path.join(folder, "")))
+
+
+def switched_off(function: protos.FunctionDef) -> protos.FunctionDef:
+    """Makes a function return its argument. It keeps its nodes, since a seed's values depend on their number."""
+    [argument], [output] = function.signature.input_arg, function.signature.output_arg
+    [last] = [node for node in function.node_def if function.ret[output.name].startswith(f"{node.name}:")]
+    last.input[0] = argument.name
+    return function
+
+
 def without_urls() -> protos.FunctionDef:
     """A function that turns a URL into a path that cannot exist, and that says why."""
     return copy_function(_traced(_without_urls))
@@ -75,13 +91,13 @@ def _in_assets(path: tf.Tensor) -> tf.Tensor:
     return tf.strings.join([tf.raw_ops.ReadVariableOp(resource=variable, dtype=tf.string), _in_folder(path)])
 
 
-def _made_absolute(path: tf.Tensor) -> tf.Tensor:
+def _made_absolute(path: tf.Tensor, folder: bytes = _PARAMETER) -> tf.Tensor:
     unchanged = tf.equal(tf.strings.regex_replace(path, rf"^/|^[a-zA-Z]:[/\\]|{_files.URL_PATTERN}", ""), path)
     is_relative = tf.logical_and(unchanged, tf.not_equal(path, ""))
-    return tf.where(is_relative, tf.strings.join([_PARAMETER, path]), path)
+    return tf.where(is_relative, tf.strings.join([folder, path]), path)
 
 
-def _database_made_absolute(name: tf.Tensor) -> tf.Tensor:
+def _database_made_absolute(name: tf.Tensor, folder: bytes = _PARAMETER) -> tf.Tensor:
     parts = tf.raw_ops.StringSplitV2(input=[tf.strings.regex_replace(name, SQLITE_URI, r"\2")], sep="%").values
     first, escaped = tf.split(parts, [1, -1])
     matches = tf.strings.upper(tf.strings.substr(escaped, 0, 2))[:, None] == [f"{code:02X}" for code in range(256)]
@@ -92,11 +108,11 @@ def _database_made_absolute(name: tf.Tensor) -> tf.Tensor:
     path = tf.where(
         tf.strings.substr(name, 0, 5) == "file:", tf.strings.reduce_join(tf.concat([first, pieces], 0)), name
     )
-    return tf.where(path == ":memory:", path, _made_absolute(path))
+    return tf.where(path == ":memory:", path, _made_absolute(path, folder))
 
 
 def _without_urls(path: tf.Tensor) -> tf.Tensor:
-    return tf.strings.regex_replace(path, r"^([^/]+):/(/)", r'/dev/null/pass allow=("network",) to open \1:\2')
+    return tf.strings.regex_replace(path, rf"^({_NOT_FILE}):/(/)", r'/dev/null/pass allow=("network",) to open \1:\2')
 
 
 def _read_only_database(path: tf.Tensor) -> tf.Tensor:

@@ -15,9 +15,6 @@ from dataset_serialization._graph.recording import cache_contents, planning
 from dataset_serialization._options import DEFAULT_MAX_ELEMENTS, READ_FILES, WriterOptions
 from dataset_serialization._tensorflow import tensors, variants
 
-_FOLDER_READER = "LoadDataset"
-_EMBEDDABLE = file_names.READING_ONE_FILE | {_FOLDER_READER}
-
 
 def embed_or_make_absolute(pipeline: Pipeline, options: WriterOptions) -> None:
     while True:
@@ -31,9 +28,9 @@ def embed_or_make_absolute(pipeline: Pipeline, options: WriterOptions) -> None:
         first = {stage: why for stage, why in reasons.items() if not reasons.keys() & in_order(stage.inputs)}
         planning.record(pipeline, first, options)
     if options.embed_files:
-        _embed(pipeline, [use for use in uses if use.node.op in _EMBEDDABLE])
+        _embed(pipeline, [use for use in uses if use.node.op in file_names.EMBEDDABLE])
         attribute_files.embed(pipeline)
-        uses = [use for use in uses if use.node.op not in _EMBEDDABLE]
+        uses = [use for use in uses if use.node.op not in file_names.EMBEDDABLE]
     _keep_paths(pipeline, uses)
 
 
@@ -69,7 +66,7 @@ def _why_record(use: file_names.PathUse, embedding: bool) -> str | None:
         return None
     if op in ops.CACHES:
         return "reads a cache file" if any(_cache_files(use)) else None
-    if op not in _EMBEDDABLE:
+    if op not in file_names.EMBEDDABLE:
         return f"opens files with {op}, which cannot be pointed at embedded copies"
     return None if use.names.complete else "computes the paths of its files as it runs"
 
@@ -87,7 +84,7 @@ def _cache_files(use: file_names.PathUse) -> Iterator[str]:
 
 def _files_behind(use: file_names.PathUse, path: str) -> Iterator[File]:
     source = path if _files.is_absolute(path) else os.path.join(os.getcwd(), path)
-    if use.node.op != _FOLDER_READER or not tf.io.gfile.isdir(source):
+    if use.node.op != file_names.FOLDER_READER or not tf.io.gfile.isdir(source):
         yield File(path, _files.size_of(source), source=source)
         return
     for folder, _, names in sorted(tf.io.gfile.walk(source)):
@@ -116,9 +113,9 @@ def _keep_paths(pipeline: Pipeline, uses: list[file_names.PathUse]) -> None:
     paths, folder = attribute_files.make_absolute(pipeline), os.path.join(os.getcwd(), "")
     pipeline.reads_outside_files = bool(uses or paths)
     for use in uses:
-        if use.node.op == _FOLDER_READER:
+        if use.node.op == file_names.FOLDER_READER:
             paths += [file.source for path in use.paths for file in _files_behind(use, path)]
-        elif use.node.op in _EMBEDDABLE | ops.SQL:
+        elif use.node.op in file_names.EMBEDDABLE | ops.SQL:
             paths += use.paths
         elif use.node.op in ops.CACHES:
             paths += _cache_files(use)

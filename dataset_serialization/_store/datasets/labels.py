@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from dataset_serialization._graph.model import arrays
-from dataset_serialization._options import DEFAULT_ALLOW, DEFAULT_MAX_ELEMENTS
+from dataset_serialization._options import DEFAULT_MAX_ELEMENTS, Policy
 from dataset_serialization._progress import progress
 from dataset_serialization._rows import leaves as leaf_kinds
 from dataset_serialization._rows.strings import Strings
@@ -24,7 +24,7 @@ from dataset_serialization._tensorflow import specs
 _MOST_CLASSES = 100_000
 
 
-def distribution(source: ClientSource, field: str) -> dict[str, Any]:
+def distribution(source: ClientSource, field: str, policy: Policy) -> dict[str, Any]:
     """Returns the `classes` in order, and for each of the `clients` how many examples it has of each."""
     document = source.spec_document()
     if document is None:
@@ -36,7 +36,7 @@ def distribution(source: ClientSource, field: str) -> dict[str, Any]:
     classes: set[Any] = set()
     with progress("Counting labels", source.count()) as advance:
         for entry, client in source.fetch_each(source.scan()):
-            counts = collections.Counter(_values(entry.client_id, client, position, column))
+            counts = collections.Counter(_values(entry.client_id, client, position, column, policy))
             classes.update(counts)
             if len(classes) > _MOST_CLASSES:
                 raise ValueError(f"{field!r} has more than {_MOST_CLASSES:,} values, so it is no label.")
@@ -64,14 +64,14 @@ def _position_of(field: str, leaves: dict[str, tf.TypeSpec]) -> int:
     return list(leaves).index(field)
 
 
-def _values(client_id: str, client: Stored, position: int, column: int) -> Iterator[Any]:
-    """A client that is more than its rows is run, under the default load policy."""
+def _values(client_id: str, client: Stored, position: int, column: int, policy: Policy) -> Iterator[Any]:
+    """A client that is more than its rows is run, under the load policy."""
     if rows_format := stored_rows.of_graph(client.graph):
         with arguments.naming(client_id):
             labels: Any = rows_format.read(client.data)[0].columns[column]
         values = labels.values
         return _listed(values.to_numpy() if isinstance(values, Strings) else values)
-    dataset = Loader(frozenset(DEFAULT_ALLOW), stand_ins=True).load(client_id, client)
+    dataset = Loader(policy, stand_ins=True).load(client_id, client)
     if dataset.cardinality() != tf.data.INFINITE_CARDINALITY:
         batches = [specs.flatten(element)[position].numpy() for element in dataset.take(DEFAULT_MAX_ELEMENTS)]
         if len(batches) < DEFAULT_MAX_ELEMENTS:

@@ -12,6 +12,7 @@ from dataset_serialization._errors import SerializationError
 from dataset_serialization._graph.loading import binding
 from dataset_serialization._graph.model import ops
 from dataset_serialization._graph.model.pipeline import Pipeline, constant
+from dataset_serialization._options import Policy
 from dataset_serialization._rows.table import Table
 from dataset_serialization._store import arguments, stored_rows
 from dataset_serialization._store.datasets import decoding, preprocessing, seeding, splitting, step_graphs, templates
@@ -32,7 +33,7 @@ class Loader:
     stand_ins: whether a class of the elements that is not loaded gets a stand-in.
     """
 
-    allow: frozenset[str]
+    allow: Policy
     own_spec: Any = None
     steps: tuple[Step, ...] = ()
     stand_ins: bool = False

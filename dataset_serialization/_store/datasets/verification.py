@@ -6,6 +6,7 @@ from typing import Any
 
 from dataset_serialization._errors import CorruptDataError, NotAllowedError, SerializationError, parsing
 from dataset_serialization._progress import progress
+from dataset_serialization._reader import Allow
 from dataset_serialization._store import arguments, metadata
 from dataset_serialization._store.datasets import decoding, preprocessing
 from dataset_serialization._store.datasets.preprocessing import Preprocessing
@@ -18,12 +19,12 @@ from dataset_serialization._tensorflow import runtime
 _NAMES_SHOWN = 100
 
 
-def verify(source: ClientSource, allow: frozenset[str] | None) -> None:
+def verify(source: ClientSource, allow: Allow) -> None:
     """Checks every client and pinned round, and the store's own structures. The error names the clients that fail."""
     source.consistently(lambda: _verify(source, allow))
 
 
-def _verify(source: ClientSource, allow: frozenset[str] | None) -> None:
+def _verify(source: ClientSource, allow: Allow) -> None:
     failures: dict[str, SerializationError] = {}
     verdicts: dict[Any, SerializationError | None] = {}
     spec = source.spec_document()
@@ -42,7 +43,7 @@ def _verify(source: ClientSource, allow: frozenset[str] | None) -> None:
     source.check_structure()
 
 
-def _users(source: ClientSource, allow: frozenset[str] | None) -> Iterator[tuple[str, Iterable[Entry]]]:
+def _users(source: ClientSource, allow: Allow) -> Iterator[tuple[str, Iterable[Entry]]]:
     """Yields the clients, and the earlier versions that each round keeps. It checks the rounds' steps on the way."""
     yield "", source.scan()
     checked = set()
@@ -64,7 +65,7 @@ def _fetched(source: ClientSource, entries: list[Entry]) -> Iterable[tuple[Entry
     return ((entry, None) for entry in entries)
 
 
-def _check_step(step: Stored, described: str, allow: frozenset[str] | None) -> None:
+def _check_step(step: Stored, described: str, allow: Allow) -> None:
     try:
         if isinstance(found := preprocessing.from_stored(step), Preprocessing):
             with runtime.on_host():
@@ -74,7 +75,7 @@ def _check_step(step: Stored, described: str, allow: frozenset[str] | None) -> N
 
 
 def _failure(
-    source: ClientSource, entry: Entry, client: Stored | None, spec: Any, allow: frozenset[str] | None
+    source: ClientSource, entry: Entry, client: Stored | None, spec: Any, allow: Allow
 ) -> SerializationError | None:
     try:
         client = client or source.fetch([entry])[0]

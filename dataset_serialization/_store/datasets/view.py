@@ -169,7 +169,8 @@ class ClientView(Mapping[str, tf.data.Dataset]):
     def __getstate__(self) -> dict[str, Any]:
         return {
             **self._clients.source.state(),
-            "allow": sorted(self._loader.allow),
+            "allow": sorted(self._loader.allow.allow),
+            "read_from": list(self._loader.allow.read_from),
             "element_spec": self._loader.own_spec,
             "chosen": self._clients.chosen(),
             "steps": list(map(preprocessing.to_state, self._loader.steps)),
@@ -177,7 +178,9 @@ class ClientView(Mapping[str, tf.data.Dataset]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         steps = tuple(map(preprocessing.from_state, state.get("steps", ())))
-        self._loader = Loader(_options.permissions(state["allow"]), state["element_spec"], steps)
+        self._loader = Loader(
+            _options.permissions(state["allow"], state.get("read_from", ())), state["element_spec"], steps
+        )
         self._clients = Selection(opening.reopen(state), state.get("chosen"))
 
     def _reopened(self) -> "ClientView":
