@@ -55,6 +55,9 @@ def deserialize_sequence_value(
     Raises:
         NotImplementedError: the message has neither payload.
         CorruptDataError: it is malformed, or its type is not that of its dataset.
+
+    Example:
+        >>> dataset, sequence_type = deserialize_sequence_value(serialize_sequence_value(tf.data.Dataset.range(3)))
     """
     return _sequences.deserialize(message_or_bytes, _options.permissions(allow, read_from))
 
@@ -65,6 +68,12 @@ def as_client_data(store: _ClientView) -> _typing.Any:
     It outlives the store's closing. The first use of a symbolic id, as in `dataset_computation` or a pooled dataset,
     verifies and audits every client and copies their graphs to a temporary file, which lasts until the process ends.
     Such uses see the store as it was at that moment.
+
+    TFF swaps the values of a namedtuple whose fields are not in sorted order, so such a one becomes an `OrderedDict`.
+
+    Example:
+        >>> data = as_client_data(store.preprocess(lambda client: client.batch(20)))
+        >>> batches = data.create_tf_dataset_for_client(data.client_ids[0])
     """
     if not isinstance(store, _ClientView):
         raise TypeError(f"as_client_data takes a ClientStore or a ClientView, not a {type(store).__name__}.")

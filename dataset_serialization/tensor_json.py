@@ -45,6 +45,10 @@ def from_json(
         SerializationError: a node needs a newer package, or a class that is not loaded. It is also a `ValueError`.
         SizeLimitError: the document is nested more than 100 levels deep.
         NotAllowedError: a dataset would do something outside `allow` and `read_from`.
+
+    Example:
+        >>> from_json(to_json({"weights": tf.ones([2])}))["weights"].shape
+        TensorShape([2])
     """
     return _reader.read(document, _options.permissions(allow, read_from))
 
@@ -75,6 +79,9 @@ def load_json(
     """Returns the value in a file that `save_json` or turbo-broccoli wrote.
 
     `allow`, `read_from` and the errors are those of `from_json`. A side file that is missing is a `CorruptDataError`.
+
+    Example:
+        >>> config = load_json("round.json", read_from="/data")
     """
     path, policy = _files.as_text(path), _options.permissions(allow, read_from)
     text = _side_files.read(path)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import sys
 
 import numpy as np
@@ -12,6 +13,7 @@ from absl.testing import absltest, parameterized
 import dataset_serialization as ds
 from dataset_serialization._cli import main
 from tests import support
+from tests.pipelines import write_text
 from tests.support import D, values
 
 TFF_BLOB = support.TESTDATA / "tff-0.13.1" / "scalars.zip"
@@ -77,7 +79,7 @@ class CommandTest(support.TestCase):
         blob = self.saved(tf.data.TextLineDataset(str(lines)))
         lines.unlink()
         for path in (blob, store):
-            self.assertRegex(run("verify", path)[2], "lines.txt' is missing")
+            self.assertRegex(run("verify", "--read_from", lines, path)[2], "lines.txt' is missing")
 
     def test_head_and_verify_follow_the_policy(self):
         cache = self.folder() / "cache"
@@ -86,6 +88,25 @@ class CommandTest(support.TestCase):
             self.assert_fails("writes files", command, path)
         self.assertEmpty(list(cache.parent.iterdir()))
         self.assertEqual(self.output("head", "--allow", "read_files,write_files", path), "0\n")
+
+    def test_files_are_read_only_from_the_granted_folders(self):
+        paths = [write_text(self.folder() / "a,b" / "label.txt", text) for text in ("cat", "dog")]
+        dataset = tf.data.TextLineDataset(paths).map(lambda line: {"label": line})
+        with ds.ClientStore(store := self.folder() / "store", "w") as clients:
+            clients["a"] = dataset
+        blob, flags = self.saved(dataset), [f"--read_from={os.path.dirname(path)}" for path in paths]
+        self.assertCountEqual(
+            json.loads(self.output("inspect", "--json", blob))["read_from"], map(os.path.dirname, paths)
+        )
+        for expected, *command in (
+            ("dog", "head", blob),
+            ("dog", "head", store, "a"),
+            ("ok", "verify", blob),
+            ("ok", "verify", store),
+            ("dog", "inspect", "--json", "--by", "label", store),
+        ):
+            self.assert_fails("read_from=", *command, flags[0])
+            self.assertIn(expected, self.output(*command, *flags))
 
     def test_verify_goes_through_every_file(self):
         good, bad = self.saved(D.range(1)), self.saved(D.from_tensors(np.zeros(9000)))
@@ -113,10 +134,38 @@ class CommandTest(support.TestCase):
     def test_convert_changes_the_compression_in_place(self):
         path = self.saved(D.from_tensors(np.zeros(9000)))
         original = path.read_bytes()
-        self.output("convert", "--compression", "deflate", path, path)
+        self.output("convert", "--overwrite", "--compression", "deflate", path, path)
         self.assertLess(path.stat().st_size, len(original) / 10)
-        self.output("convert", path, path)
+        self.output("convert", "--overwrite", path, path)
         self.assertEqual(support.members_of(path.read_bytes()), support.members_of(original))
+
+    def test_convert_replaces_a_blob_only_when_told_to(self):
+        folder, saved = self.folder(), self.folder()
+        D.range(3).save(str(saved))
+        for source in (self.saved(D.range(3)), saved, TFF_BLOB):
+            for target in (folder / "a.zip", f"file://{folder}/b.zip", "ram://command/c.zip", "memory://command/d.zip"):
+                ds.save_dataset(D.range(1), target)
+                self.assert_fails("exists. Pass --overwrite", "convert", source, target)
+                self.assertEqual(values(ds.load_dataset(target)), [0])
+                self.output("convert", "--overwrite", source, target)
+                self.assertEqual(
+                    values(ds.load_dataset(target)), values(D.range(0, 9, 2) if source is TFF_BLOB else D.range(3))
+                )
+        for target in ("ram://command/new.zip", "memory://command/new.zip"):
+            self.output("convert", TFF_BLOB, target)
+
+    def test_convert_replaces_a_store_only_when_told_to(self):
+        folder = self.folder()
+        for name in ("old", "new"):
+            with ds.ClientStore(folder / name, "w") as store:
+                store[name] = D.range(2)
+        for target in (folder / "copy", f"{folder}/published/", "memory://command/published/"):
+            self.output("convert", folder / "old", target)
+            self.assert_fails("exists. Pass --overwrite", "convert", folder / "new", target)
+            self.assertEqual(self.output("head", target, "old"), "0\n1\n")
+            self.output("convert", "--overwrite", folder / "new", target)
+            self.assert_fails("no client 'old'", "head", target, "old")
+        self.assert_fails("exists. Pass --overwrite", "convert", folder / "old", folder / "old")
 
     def test_store(self):
         path = self.folder() / "clients.store"

@@ -53,13 +53,16 @@ class Source:
 
 
 class StoreClientData(_ClientData):
-    """A source and the steps of `preprocess`."""
+    """A source and the steps of `preprocess`.
+
+    The steps see the store's own containers. What comes out holds no record whose values TFF would swap.
+    """
 
     def __init__(self, source: Source, steps: tuple[_Step, ...] = ()) -> None:
         self._source = source
         self._steps = steps
         example = self.create_tf_dataset_for_client(source.client_ids[0]) if steps else source
-        self._element_spec = example.element_spec
+        self._element_spec = sequences.unswappable_spec(example.element_spec)
 
     @property
     def client_ids(self) -> list[str]:
@@ -75,7 +78,7 @@ class StoreClientData(_ClientData):
 
     @functools.cached_property
     def dataset_computation(self) -> Any:
-        """Gives named fields as an `OrderedDict`. TFF's own would swap the values of an unsorted namedtuple."""
+        """Returns the computation from an id to its dataset, in which all named fields are an `OrderedDict`."""
 
         def dataset_computation(client_id: tf.Tensor) -> tf.data.Dataset:
             return sequences.in_tff_order(self._by_any_id(client_id))[0]
@@ -94,9 +97,11 @@ class StoreClientData(_ClientData):
         return self._prepared(self._source.by_any_id(client_id))
 
     def _prepared(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        """Applies the steps, and then replaces the containers that are not safe with TFF."""
         for step in self._steps:
             dataset = step(dataset)
-        return dataset
+        safe_spec = sequences.unswappable_spec(dataset.element_spec)
+        return dataset if safe_spec is dataset.element_spec else coerce_dataset_elements(dataset, safe_spec)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoreClientData, (self._source, self._steps)

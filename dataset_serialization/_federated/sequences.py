@@ -1,6 +1,7 @@
 """TFF's `Value.Sequence` message, in both directions."""
 
 import collections
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from dataset_serialization._federated import libraries
 from dataset_serialization._options import Policy, WriterOptions
 from dataset_serialization._structure import containers, federated_types
 from dataset_serialization._structure.coercion import coerce_dataset_elements
-from dataset_serialization._tensorflow import datasets
+from dataset_serialization._tensorflow import datasets, specs
 
 
 def _message_class() -> Any:
@@ -39,6 +40,27 @@ def in_tff_order(dataset: tf.data.Dataset) -> tuple[tf.data.Dataset, Any]:
     datasets.check_is_dataset(dataset)
     element_type = _to_type(dataset.element_spec, libraries.type_system().types, "element")
     return coerce_dataset_elements(dataset, federated_types.to_spec(element_type)), element_type
+
+
+def unswappable_spec(spec: Any) -> Any:
+    """Returns the spec with an `OrderedDict` for each namedtuple or other record whose fields are not sorted.
+
+    A TFF computation takes named tensors to be in the sorted order of their names, as a dict's are. It would swap
+    the values of such a record, with no error. Where there is none, the result is `spec` itself.
+    """
+    if isinstance(spec, tf.data.DatasetSpec):
+        inner = unswappable_spec(spec.element_spec)
+        return spec if inner is spec.element_spec else tf.data.DatasetSpec(inner, specs.state_of(spec)[1])
+    if isinstance(spec, tf.TypeSpec):
+        return spec
+    names, children = (list(spec), list(spec.values())) if isinstance(spec, Mapping) else containers.children(spec)
+    safe = [unswappable_spec(child) for child in children]
+    is_sorted = isinstance(spec, Mapping) or names is None or names == sorted(names)
+    if is_sorted and all(map(operator.is_, safe, children)):
+        return spec
+    if names is None:
+        return tuple(safe)
+    return (dict if type(spec) is dict else collections.OrderedDict)(zip(names, safe, strict=True))
 
 
 def serialize(dataset: tf.data.Dataset, options: WriterOptions) -> bytes:

@@ -121,6 +121,16 @@ class SequenceTest(parameterized.TestCase):
         dataset, _ = federated.deserialize_sequence_value(message, allow=["read_files", "write_files"])
         self.assert_elements(dataset, [0, 1, 2])
 
+    def test_both_payloads_read_only_what_is_granted(self):
+        lines = tf.data.TextLineDataset(__file__).take(1)
+        message = _Sequence.FromString(federated.serialize_sequence_value(lines))
+        zipped = _Sequence(
+            element_type=message.element_type, zipped_saved_model=dataset_serialization.serialize_dataset(lines)
+        )
+        for each in (message, zipped):
+            self.assertRaisesRegex(NotAllowedError, "read_from=", federated.deserialize_sequence_value, each)
+            self.assert_elements(federated.deserialize_sequence_value(each, read_from=__file__)[0], values(lines))
+
     def test_a_missing_library_gives_its_install_command(self):
         with mock.patch.dict(sys.modules, federated_language=None, tensorflow_federated=None):
             with self.assertRaisesRegex(ImportError, r'pip install "\.\[federated\]"'):

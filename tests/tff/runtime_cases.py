@@ -44,6 +44,18 @@ class RuntimeCases(StoreTestCase):
 
         self.assertEqual(last_y("a"), 200)
 
+    def test_tffs_own_wrappers_swap_no_values(self):
+        self.fill({name: D.from_tensors({"at": Point(y=100, x=1)}) for name in "ab"})
+        data = federated.as_client_data(self.open("r"))
+        for half in data.train_test_client_split(data, 1):
+            self.assertEqual(values(half.dataset_computation(half.client_ids[0])), [{"at": Fields(y=100, x=1)}])
+
+        @tff.tensorflow.computation(tff.SequenceType(tff.types.tensorflow_to_type(data.element_type_structure)))
+        def last_y(client):
+            return client.reduce(0, lambda _, element: element["at"]["y"])
+
+        self.assertEqual(last_y(data.create_tf_dataset_for_client("a")), 100)
+
     def test_ids_placed_at_the_clients(self):
         self.fill({"a": numbers(1, 2), "b": D.range(3).map(lambda x: x * 100), "c": D.range(3).map(lambda x: x * 7)})
         data = federated.as_client_data(self.open("r")).preprocess(lambda client: client.batch(2))

@@ -19,6 +19,7 @@ from tests.store.support import StoreTestCase, contents, numbers, values
 D = tf.data.Dataset
 Fields = collections.OrderedDict
 Point = collections.namedtuple("Point", ["y", "x"])
+Sorted = collections.namedtuple("Sorted", ["a", "b"])
 ROOT = pathlib.Path(__file__).parents[2]
 
 
@@ -68,6 +69,28 @@ class ClientDataTest(StoreTestCase):
         own = Fields(y=tf.TensorSpec([], tf.int32), x=tf.TensorSpec([], tf.int32))
         data = federated.as_client_data(self.open("r", element_spec=own))
         self.assertEqual(values(data.create_tf_dataset_from_all_clients()), [Fields(y=100, x=1)])
+
+    def test_no_way_out_gives_a_namedtuple_with_unsorted_fields(self):
+        element = (Point(y=100, x=1), Sorted(a=tf.ragged.constant([[2]]), b=3))
+        data = self.client_data({"a": D.from_tensors(element)})
+        swapped = data.preprocess(lambda client: client.map(lambda point, rest: (Point(point.x, point.y), rest)))
+        for each, expected in ((data, [("y", 100), ("x", 1)]), (swapped, [("y", 1), ("x", 100)])):
+            for dataset in (
+                each.create_tf_dataset_for_client("a"),
+                each.serializable_dataset_fn("a"),
+                each.create_tf_dataset_from_all_clients(),
+                *each.datasets(),
+            ):
+                [(point, rest)] = dataset
+                self.assertEqual((list(point.items()), rest.b), (expected, 3))
+                self.assertEqual(dataset.element_spec, each.element_type_structure)
+
+    def test_the_export_keeps_to_the_stores_grant(self):
+        self.fill({"a": tf.data.TextLineDataset(__file__).take(1)})
+        pooled = federated.as_client_data(self.open("r", read_from=__file__)).create_tf_dataset_from_all_clients()
+        self.assertEqual(values(pooled), [__doc__.join(['"""'] * 2).encode()])
+        with self.assertRaisesRegex(SerializationError, "read_from"):
+            federated.as_client_data(self.open("r")).create_tf_dataset_from_all_clients()
 
     def test_only_a_symbolic_id_needs_the_export(self):
         data = self.client_data({"files": tf.data.TextLineDataset(__file__).take(1)}, embed_files=True)

@@ -16,7 +16,7 @@ from dataset_serialization._graph.analysis.file_names import PathUse
 from dataset_serialization._graph.model import ops, path_functions, path_grants
 from dataset_serialization._graph.model.path_grants import Grant, Kind
 from dataset_serialization._graph.model.pipeline import Node, Pipeline
-from dataset_serialization._options import resolved_path
+from dataset_serialization._options import READ_FILES, Policy, resolved_path
 from dataset_serialization._tensorflow import protos
 
 _MOST_FOLDERS_NAMED = 8
@@ -56,6 +56,13 @@ class Read:
 def kind_of(op: str) -> Kind:
     """Returns what an op does with its names. The strictest kind is for checkpoints, and for any op not listed."""
     return _KINDS.get(op, Kind.PREFIX)
+
+
+def may_read(policy: Policy | None, path: str) -> bool:
+    """Whether a pipeline under the policy could read the file, if it has "network" where that takes it."""
+    if policy is None or READ_FILES in policy.allow:
+        return True
+    return not Grant(policy.read_from, Kind.FILE, os.getcwd()).refused([os.fsencode(path)])
 
 
 def wanted_folders(reads: Iterable[Read], read_from: tuple[str, ...] = ()) -> list[str]:
