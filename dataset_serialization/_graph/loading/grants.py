@@ -10,7 +10,6 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from dataset_serialization import _files
 from dataset_serialization._graph.analysis import effects, file_names
 from dataset_serialization._graph.analysis.file_names import PathUse
 from dataset_serialization._graph.model import ops, path_functions, path_grants
@@ -50,7 +49,10 @@ class Read:
 
     def refused(self, read_from: tuple[str, ...]) -> list[bytes]:
         """Returns the known names that lie outside `read_from`. An empty name opens nothing."""
-        return Grant(read_from, self.kind, os.getcwd()).refused([name for name in self.names if name])
+        names = [name for name in self.names if name]
+        if self.kind is Kind.FILE:  # Most names need no resolving, which is the slow part.
+            names = Grant(read_from, Kind.RESOLVED_FILE).refused(names)
+        return Grant(read_from, self.kind, os.getcwd()).refused(names)
 
 
 def kind_of(op: str) -> Kind:
@@ -126,14 +128,15 @@ def _parents(folder: str) -> Iterable[str]:
 def confine_use(pipeline: Pipeline, use: PathUse, read_from: tuple[str, ...]) -> None:
     """Puts the check before an op, unless this process has put the same one there already."""
     source, kind = use.node.inputs[use.position], kind_of(use.node.op)
-    grants = [Grant(read_from, kind), Grant(read_from, kind, os.getcwd())]
-    is_checked = source.op.startswith(path_grants.CONFINED_PATH) and any(
-        source.op == grant.function().signature.name for grant in grants
-    )
-    if is_checked:
+    if source.op.startswith(path_grants.CONFINED_PATH) and path_grants.is_own(pipeline.library[source.op], read_from):
         return
-    is_absolute = use.is_made_absolute or (use.names.complete and all(map(_files.is_absolute, use.paths)))
-    function = grants[kind is Kind.DATABASE or not is_absolute].function()
+    quickest = Grant(read_from, Kind.RESOLVED_FILE)
+    if kind is Kind.FILE and use.names.complete and not quickest.refused(use.names.values):
+        function = quickest.function()
+    elif kind is not Kind.DATABASE and use.is_made_absolute:
+        function = Grant(read_from, kind).function()
+    else:
+        function = Grant(read_from, kind, os.getcwd()).function()
     pipeline.library[function.signature.name] = function
     path_functions.insert(pipeline.library, function.signature.name, use.node, use.position, use.function)
 

@@ -10,6 +10,7 @@ import dataclasses
 import enum
 import functools
 import glob
+import hashlib
 import json
 import os
 import re
@@ -27,12 +28,14 @@ CONFINED_PATH = "confined_path"
 WILDCARD = re.compile(r"[*?[\\]")
 
 _GRANT_ATTR = "_read_from"
+_SECRET = secrets.token_bytes(16)
 _REFUSED = b"/dev/null/read_from does not grant the path "
 _UNRESOLVED = "that holds a NUL byte, or a '..' that cannot be resolved"
 
 # These are for RE2, where \C is any byte: a file's name need not be UTF-8.
 _EXTRA_SLASHES = r"^file://[^/]*/(?:\.?/)*|/(?:\.?/)+"
-_FOLDER = r"(?:\.?[^/.\x00]|\.\.[^/\x00])[^/\x00]*/"
+_NAME = r"(?:\.?[^/.\x00]|\.\.[^/\x00])[^/\x00]*"  # Any part of a path but `.` and `..`.
+_FOLDER = f"{_NAME}/"
 _UP = r"\.\.(?:/|$)"
 # A folder and the `..` that leaves it again, with up to 16 such pairs inside each other.
 _DETOUR = functools.reduce(lambda inner, _: rf"(?:{_FOLDER}{inner}*{_UP})", range(15), rf"(?:{_FOLDER}{_UP})")
@@ -44,6 +47,7 @@ class Kind(enum.Enum):
     """What an op does with a name, which decides what the name can reach."""
 
     FILE = "file"
+    RESOLVED_FILE = "resolved file"  # Passes only a path with nothing to resolve, and takes a third of the ops.
     FOLDER = "folder"
     DATABASE = "database"  # A file, or ":memory:".
     PATTERN = "pattern"  # Wildcards count, so a granted folder whose own name has one must be escaped.
@@ -88,6 +92,17 @@ def grant_of(function: protos.FunctionDef) -> Grant:
     return Grant(tuple(map(str, paths)), Kind(kind), str(working_folder))
 
 
+def is_own(function: protos.FunctionDef, paths: tuple[str, ...]) -> bool:
+    """Whether this process made the function, for those paths. A blob's own functions get other names as it loads."""
+    return function.signature.name == _name_for(grant := grant_of(function)) and grant.paths == paths
+
+
+def _name_for(grant: Grant) -> str:
+    """The name ends in digits, which the writer drops."""
+    digest = hashlib.blake2b(ascii(grant).encode(), key=_SECRET, digest_size=8).digest()
+    return f"{CONFINED_PATH}_{int.from_bytes(digest, 'big')}"
+
+
 def escaped(folder: str) -> str:
     """Returns the pattern that matches only `folder`."""
     return WILDCARD.sub(r"\\\g<0>", folder)
@@ -98,13 +113,13 @@ def _traced(grant: Grant) -> protos.FunctionDef:
     confined = tf.function(lambda path: _confined(path, grant), autograph=False)
     function = copy_function(confined.get_concrete_function(tf.TensorSpec(None, tf.string)).function_def)
     function.attr[_GRANT_ATTR].s = json.dumps([grant.paths, grant.kind.value, grant.working_folder]).encode()
-    function.signature.name = f"{CONFINED_PATH}_{secrets.randbits(64)}"  # The writer drops the digits.
+    function.signature.name = _name_for(grant)
     return function
 
 
 def _confined(path: tf.Tensor, grant: Grant) -> tf.Tensor:
     judged, is_granted = _judged(path, grant)
-    if grant.kind is Kind.FILE:
+    if grant.kind in (Kind.FILE, Kind.RESOLVED_FILE):
         return judged
     # A listing of a folder that cannot exist would just be empty, so this raises an error with the refusal in it.
     # It is no `Assert`, which has state and would stand in the way of a checkpoint.
@@ -114,6 +129,9 @@ def _confined(path: tf.Tensor, grant: Grant) -> tf.Tensor:
 
 def _judged(path: tf.Tensor, grant: Grant) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the path to open, and whether that is the granted file and not a refusal."""
+    if grant.kind is Kind.RESOLVED_FILE:
+        is_granted = _is_inside(path, grant)
+        return tf.where(is_granted, path, _REFUSED + b"that the graph gave in place of its own"), is_granted
     if grant.working_folder:
         path = path_functions.absolute(path, grant.working_folder, is_database=grant.kind is Kind.DATABASE)
     resolved = tf.strings.regex_replace(tf.strings.regex_replace(path, _EXTRA_SLASHES, "/"), _DETOURS, "/")
@@ -131,7 +149,9 @@ def _is_inside(path: tf.Tensor, grant: Grant) -> tf.Tensor:
     if grant.kind in (Kind.PATTERN, Kind.PREFIX):
         spellings = ((escaped(folder), glob.escape(folder.replace("\\", "\\\\"))) for folder in folders)
         folders = sorted({spelling for pair in spellings for spelling in pair})
-    rest = r"/\C*" if grant.kind is Kind.PREFIX else r"(?:/\C*)?"
+    if grant.kind is Kind.RESOLVED_FILE:
+        folders = [folder for folder in folders if _is_utf8(folder) and "/.." not in folder]
+    rest = {Kind.PREFIX: r"/\C*", Kind.RESOLVED_FILE: f"(?:/{_NAME})*"}.get(grant.kind, r"(?:/\C*)?")
     text = [folder for folder in folders if _is_utf8(folder)]
     choices = [f"(?:{'|'.join(map(re.escape, text))}){rest}"] if text else []
     choices += [":memory:"] if grant.kind is Kind.DATABASE else []
