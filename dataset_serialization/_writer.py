@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from dataset_serialization import _files, _urls
 from dataset_serialization._archive import file_members, saved_model, tensor_members
 from dataset_serialization._archive.traits import NO_TRAITS, Traits
 from dataset_serialization._container import limits, manifest, notes, zip_writer
-from dataset_serialization._errors import SizeLimitError
+from dataset_serialization._errors import SerializationError, SizeLimitError
 from dataset_serialization._graph.analysis import effects, randomness
 from dataset_serialization._graph.capture import from_stages, resources
 from dataset_serialization._graph.loading import nested_graphs
@@ -69,7 +70,8 @@ def serialize_dataset(
         dataset: an eager dataset, or one of a `tf.compat.v1` graph.
         max_serialized_size_bytes: the largest blob to write. None lifts the limit.
         record: "python" stores the output of the stages that cannot travel, with a `RecordedStageWarning`, and keeps
-            the rest lazy. "all" stores the elements of the whole pipeline. "never" refuses such a stage.
+            the rest lazy. It refuses to freeze a shuffle or a random op in doing so, which "frozen" allows.
+            "all" stores the elements of the whole pipeline. "never" refuses such a stage.
         max_recorded_elements: the most elements to record. None lifts the limit.
         embed_files: whether the blob carries the files that the pipeline reads, or only their paths.
         compression: None or "deflate".
@@ -79,6 +81,9 @@ def serialize_dataset(
     Raises:
         SerializationError: the pipeline cannot travel. The message names the stage.
         SizeLimitError: one of the two limits was passed.
+
+    Example:
+        >>> blob = serialize_dataset(tf.data.Dataset.range(3).map(lambda x: 2 * x))
     """
     return b"".join(write_blob(dataset, WriterOptions(max_serialized_size_bytes, **options), metadata).chunks)
 
@@ -99,6 +104,9 @@ def save_dataset(
 
     Args:
         storage_options: for fsspec, which serves any URL that comes with them or that `tf.io.gfile` does not reach.
+
+    Example:
+        >>> save_dataset(tf.data.Dataset.range(3), "numbers.zip", metadata={"split": "train"})
     """
     checked = WriterOptions(**options)
     datasets.check_is_dataset(dataset)
@@ -115,11 +123,26 @@ def write_blob(
 ) -> Blob:
     """Large recordings go to the files that `open_spool` returns, or stay in memory."""
     datasets.check_is_dataset(dataset)
-    element_spec, notes_of_user = codec.encode(dataset.element_spec), notes.encode_metadata(metadata)
+    element_spec, notes_of_user = _encoded_spec(dataset.element_spec), notes.encode_metadata(metadata)
     traits = Traits.of(dataset, options)
     with runtime.on_host(), recorder.spooling_to(open_spool):
         pipeline, cardinality = prepare(dataset, options)
         return archive(pipeline, element_spec, cardinality, options, traits, notes_of_user)
+
+
+def _encoded_spec(element_spec: Any) -> Any:
+    """Returns the JSON of an element spec. One with the user's classes is read back, before anything is recorded."""
+    encoder = codec.Encoder()
+    encoded = encoder.encode(element_spec)
+    if encoder.classes:
+        try:
+            codec.decode(json.loads(json.dumps(encoded)), known=encoder.classes)
+        except SerializationError as error:
+            raise SerializationError(
+                f"The element spec {element_spec!r:.200} could not be read back, even here: {error} Map the elements "
+                "to plain dicts or tuples first."
+            ) from error
+    return encoded
 
 
 def prepare(dataset: tf.data.Dataset, options: WriterOptions) -> tuple[Pipeline, int]:
@@ -129,6 +152,10 @@ def prepare(dataset: tf.data.Dataset, options: WriterOptions) -> tuple[Pipeline,
     else:
         pipeline = from_stages.capture(dataset)
         if options.record == "all":
+            if any(map(randomness.has_epochs, pipeline.nodes())):
+                # The stages are built anew to start at the first epoch, and must not draw other seeds then.
+                seeds.pin(pipeline)
+                seeds.draw_hidden(pipeline)
             planning.record_all(pipeline, options)
         else:
             _rewrite(pipeline, options)
@@ -151,8 +178,10 @@ def _rewrite(pipeline: Pipeline, options: WriterOptions) -> None:
         cycle_lengths.pin(pipeline)
     code = carried_code.Code(pipeline, captured) if options.carry_code and op_names & ops.PYTHON else None
     reasons = obstacles.find(pipeline, captured, code.failures if code else None)
-    if sender is not None and "RandomDataset" in op_names:
-        planning.record_hidden_seeds(pipeline, reasons, sender, options)
+    if "RandomDataset" in op_names and (
+        sender is None or planning.record_hidden_seeds(pipeline, reasons, sender, options)
+    ):
+        seeds.draw_hidden(pipeline, reasons)
     if reasons:
         planning.record(pipeline, reasons, options)
     if not (op_names.isdisjoint(ops.PATH_INPUTS) and op_names.isdisjoint(effects.FILE_ATTRS)):

@@ -93,7 +93,7 @@ class SharedRandomnessTest(support.TestCase):
             shuffled = D.range(9).shuffle(9, seed=4)
             return D.zip((shuffled.prefetch(1), through_python(hide(shuffled))))
 
-        self.assertEqual(values(round_trip(build())), values(build()))
+        self.assertEqual(values(round_trip(build(), record="frozen")), values(build()))
 
     def test_lazy_branches_keep_their_turns_behind_from_variant(self):
         def build():
@@ -108,7 +108,7 @@ class SharedRandomnessTest(support.TestCase):
             return shuffled.cache().concatenate(shuffled)
 
         with self.assertWarnsRegex(ds.RecordedStageWarning, "stage cache .* with all up to concatenate"):
-            blob = ds.serialize_dataset(build())
+            blob = ds.serialize_dataset(build(), record="frozen")
         self.assertEqual(values(ds.deserialize_dataset(blob)), values(build()))
 
     def test_one_recording_does_not_serve_two_branches(self):
@@ -116,11 +116,11 @@ class SharedRandomnessTest(support.TestCase):
             shuffled = through_python(D.range(9).shuffle(9, seed=4))
             return shuffled.concatenate(shuffled)
 
-        self.assertEqual(values(round_trip(build())), values(build()))
+        self.assertEqual(values(round_trip(build(), record="frozen")), values(build()))
 
     def test_ops_with_one_seed_agree_on_every_pass(self):
         pairs = D.zip((through_python(noisy(D.range(5))), noisy(D.range(5)))).repeat(3)
-        restored = round_trip(pairs)
+        restored = round_trip(pairs, record="frozen")
         self.assertEqual([a - b for a, b in values(restored) + values(restored)], [0] * 30)
 
     def test_generators_with_one_seed_agree(self):
@@ -128,11 +128,12 @@ class SharedRandomnessTest(support.TestCase):
             generator = tf.random.Generator.from_seed(8)
             return D.range(5).map(lambda _: generator.uniform([], 0, 10**9, tf.int64))
 
-        restored = round_trip(D.zip((through_python(drawn()), drawn())))
+        restored = round_trip(D.zip((through_python(drawn()), drawn())), record="frozen")
         self.assertEqual([a - b for a, b in values(restored) + values(restored)], [0] * 10)
 
     def test_other_seeds_stay_lazy(self):
-        restored = round_trip(D.zip((through_python(noisy(D.range(5))), noisy(D.range(5), seed=6))).repeat(2))
+        pairs = D.zip((through_python(noisy(D.range(5))), noisy(D.range(5), seed=6))).repeat(2)
+        restored = round_trip(pairs, record="frozen")
         recorded, lazy = zip(*values(restored), strict=True)
         self.assertEqual(recorded[:5], recorded[5:])
         self.assertNotEqual(lazy[:5], lazy[5:])
@@ -141,13 +142,6 @@ class SharedRandomnessTest(support.TestCase):
         pairs = D.zip((through_python(noisy(D.range(5))).repeat(), noisy(D.range(5)).repeat()))
         with self.assertRaisesRegex(ds.SerializationError, "shares a seed.*never ends"):
             support.write(pairs)
-
-    @parameterized.parameters("python", "all")
-    def test_second_recording_of_a_reshuffle_warns(self, record):
-        shuffled = through_python(D.range(9).shuffle(9, seed=1))
-        support.write(shuffled.shard(2, 0), record=record)
-        with self.assertWarnsRegex(UserWarning, "earlier recording has advanced.*overlap"):
-            support.write(shuffled.shard(2, 1), record=record)
 
     def test_writing_a_mixture_uses_no_epoch(self):
         def parts():
@@ -190,6 +184,18 @@ class KeptValuesTest(support.TestCase):
         with self.assertWarnsRegex(ds.RecordedStageWarning, "cache"):
             blob = ds.serialize_dataset(cached.skip(20))
         self.assertEqual(values(ds.deserialize_dataset(blob)), expected[20:])
+
+    def test_cache_that_another_dataset_let_its_input_race_to_fill(self):
+        def first_is_slow(x):
+            return D.from_tensors(x).map(
+                lambda y: y + 0 * tf.reduce_sum(tf.range(3_000_000 * tf.cast(y == 0, tf.int64)))
+            )
+
+        cached = D.range(8).interleave(first_is_slow, 8, num_parallel_calls=8).cache()
+        options = tf.data.Options()
+        options.deterministic = False
+        expected = values(cached.with_options(options))
+        self.assertEqual(values(round_trip(cached)), expected)
 
     def test_cache_of_a_restored_dataset(self):
         path = write_text(self.folder() / "words.txt", "old\n")

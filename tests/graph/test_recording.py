@@ -1,6 +1,7 @@
 """Stages that cannot travel."""
 
 import contextlib
+import enum
 import io
 import itertools
 import time
@@ -154,6 +155,13 @@ class RecordingTest(support.TestCase):
             support.write(generated(failing, spec).batch(2))
         self.assertIs(caught.exception, error)
 
+    def test_spec_that_could_not_be_read_is_refused_first(self):
+        part = enum.Flag("Part", "HEAD TAIL")
+        source = Endless()
+        with self.assertRaisesRegex(ds.SerializationError, "could not be read back"):
+            support.write(generated(source).take(2).map(lambda x: {part.HEAD | part.TAIL: x}))
+        self.assertEqual(source.pulled, 0)
+
     def test_generator_still_works_afterwards(self):
         dataset = generated(range(3))
         support.write(dataset)
@@ -189,7 +197,7 @@ class RecordingTest(support.TestCase):
         cached = D.range(1, 7).map(lambda n: tf.random.uniform([n])).ragged_batch(2).cache()
         values(cached)
         with self.assertWarnsRegex(ds.RecordedStageWarning, r"stage cache .* with all up to shuffle\. Recording"):
-            ds.serialize_dataset(support.opaque(cached.shuffle(3)))
+            ds.serialize_dataset(support.opaque(cached.shuffle(3)), record="frozen")
 
     def test_two_readers_of_a_ragged_python_stage_that_no_stage_object_describes(self):
         rows = D.range(1, 4).map(lambda n: tf.ragged.range(tf.reshape(tf.numpy_function(np.copy, [n], tf.int64), [1])))

@@ -54,9 +54,11 @@ class StagesTest(support.TestCase):
             pipeline = attempt.run(build(None))
             self.assertEmpty(checking.doubtful(pipeline, attempt.calls, attempt.passes_probe), name)
 
-    def test_interleave_after_large_data_keeps_its_order(self):
-        dataset = D.from_tensor_slices(np.arange(100_000)).interleave(spread, 2, num_parallel_calls=2)
-        self.assertEqual(from_stages.capture(dataset).root.attr("deterministic").s, b"true")
+    @parameterized.parameters((None, b"default"), (True, b"true"), (False, b"false"))
+    def test_interleave_after_large_data_keeps_whether_it_is_deterministic(self, given, written):
+        rows = D.from_tensor_slices(np.arange(100_000))
+        dataset = rows.interleave(spread, 2, num_parallel_calls=2, deterministic=given)
+        self.assertEqual(from_stages.capture(dataset).root.attr("deterministic").s, written)
 
     def test_names_no_device(self):
         def pinned(x):

@@ -58,10 +58,10 @@ class Bounds:
     def _taken(self, stage: Node, position: int, wanted: float) -> float:
         if stage.op == "ZipDataset":
             # It pulls from its inputs in turn, so once more from the one that ends and from each before it.
-            return min(wanted, *(self._size(other) + (at >= position) for at, other in enumerate(stage.inputs)))
+            return min(wanted, *(self.most_elements(other) + (at >= position) for at, other in enumerate(stage.inputs)))
         if stage.op == "DirectedInterleaveDataset":
             # Each number of the selector, which is the first input, pulls at most one element.
-            return min(wanted, self._size(stage.inputs[0])) if position else math.inf
+            return min(wanted, self.most_elements(stage.inputs[0])) if position else math.inf
         if position > 0 and stage.op != "ConcatenateDataset":
             return math.inf  # A function captured it.
         if wanted == 0:
@@ -69,7 +69,7 @@ class Bounds:
         taken = _RULES[stage.op](wanted, functools.partial(_count, stage)) if stage.op in _RULES else math.inf
         return math.inf if math.isnan(taken) else taken
 
-    def _size(self, stage: Node) -> float:
+    def most_elements(self, stage: Node) -> float:
         """Returns the most elements that a stage can yield."""
         if stage not in self._sizes:
             most, source = math.inf, stage

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
-from dataset_serialization._errors import SerializationError
+from dataset_serialization._errors import SerializationError, warn
 from dataset_serialization._graph.analysis import effects, graph_size, randomness
 from dataset_serialization._graph.capture import comparing, whole_graph
 from dataset_serialization._graph.model import handles, layouts, ops, to_proto
@@ -16,6 +16,7 @@ from dataset_serialization._graph.model.pipeline import Library, Node, Pipeline,
 from dataset_serialization._tensorflow import stages, tensors, variants
 
 _SMALL_BYTES = 2**18
+_COPIED_BYTES = 2**28
 
 
 def doubtful(pipeline: Pipeline, calls: Mapping[Node, stages.Call], passes_probe: Callable[[Node], bool]) -> list[Node]:
@@ -81,11 +82,23 @@ def _shows_a_change(stage: Node, library: Library) -> bool:
 
 
 def _recall_racing(nodes: list[Node], calls: Mapping[Node, stages.Call], compared: set[Node]) -> None:
-    """A parallel interleave does not keep `deterministic`. That matters before a cache, which holds one order."""
-    for node in in_order(node for node in nodes if node.op in ops.KEEPING_VALUES):
-        is_unknown = node in calls and node not in compared and "deterministic" in calls[node].forgotten
-        if is_unknown and _fits_protobuf(node) and (written := whole_graph.written_stage(node.built)):
-            node.definition.attr["deterministic"].CopyFrom(written.attr("deterministic"))
+    """Reads `deterministic` of each parallel interleave from TensorFlow's graph, as its object does not keep that.
+
+    Before a cache, which holds the one order that a race gave, the answer decides the elements. Elsewhere it decides
+    only the speed, which is not worth several copies of a very large input.
+    """
+    before_cache = set(in_order(node for node in nodes if node.op in ops.KEEPING_VALUES))
+    for node in nodes:
+        if node not in calls or node in compared or "deterministic" not in calls[node].forgotten:
+            continue
+        if graph_size.of_known_data(node) >= (to_proto.MAX_MESSAGE_BYTES if node in before_cache else _COPIED_BYTES):
+            warn(
+                "A parallel interleave follows so much data that the writer does not look up whether it has "
+                "deterministic=False. In the copy it is deterministic."
+            )
+        elif graph := whole_graph.message_of(node.built):
+            written = whole_graph.last_node({definition.name: definition for definition in graph.node})
+            node.definition.attr["deterministic"].CopyFrom(ops.attr(written, "deterministic"))
 
 
 def _with_hidden_twins(nodes: list[Node]) -> list[Node]:

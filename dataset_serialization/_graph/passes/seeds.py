@@ -1,7 +1,9 @@
 """Writes down the seeds that unseeded stages drew once and keep, so that the receiver does not draw others."""
 
+import collections
+import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +12,7 @@ from dataset_serialization._graph.analysis import randomness
 from dataset_serialization._graph.capture import whole_graph
 from dataset_serialization._graph.model import evaluation, layouts
 from dataset_serialization._graph.model.pipeline import Node, Pipeline, constant, in_order, make
+from dataset_serialization._graph.recording import frozen_randomness
 from dataset_serialization._tensorflow import iterator_state, notes, specs, variants
 from dataset_serialization._tensorflow.iterator_state import IteratorState
 
@@ -19,10 +22,13 @@ _SMALL_BUFFER = 100
 _MOST_GRAPH_BYTES = 2**29
 # A dataset keeps the seeds of its random sources, so they are read once, by one thread.
 _source_seeds: notes.Notes[list[iterator_state.Seeds] | None] = notes.Notes()
+# What the writer drew for a source whose seeds are hidden. It is kept, so that splits that are written apart agree.
+_drawn: notes.Notes[int] = notes.Notes()
 _lock = threading.RLock()
 
 
 def pin(pipeline: Pipeline) -> None:
+    """Gives each unseeded stage that draws once the seeds that the sender's has, where an iterator shows them."""
     nodes = pipeline.nodes()
     seeded = [node for node in nodes if node.op in randomness.SEEDED_STAGES]
     fixed = [node for node in seeded if not randomness.draws_anew(node) and randomness.is_unseeded(node)]
@@ -32,6 +38,49 @@ def pin(pipeline: Pipeline) -> None:
             _pin_stage(stage, pipeline)
     if sources and pipeline.root.built is not None:
         _pin_sources(pipeline, any(map(randomness.has_epochs, seeded)))
+
+
+def draw_hidden(pipeline: Pipeline, to_record: Collection[Node] = ()) -> None:
+    """Draws seeds for each unseeded `Dataset.random` that `pin` did not reach, so that all receivers get the same.
+
+    tf.data draws anew for each branch that reads the source, so each branch gets a source of its own here too. They
+    still share a seeded reshuffle, at whose epochs they take turns, and the stages in `to_record`.
+    """
+    can_fill = frozen_randomness.keeps_values(pipeline.library)
+    leads_to_source: set[Node] = set()
+    for node in in_order([pipeline.root], can_fill):
+        if randomness.is_unseeded_source(node) or not (can_fill(node) or leads_to_source.isdisjoint(node.inputs)):
+            leads_to_source.add(node)
+    if pipeline.root not in leads_to_source:
+        return
+    branches: collections.Counter[int] = collections.Counter()
+    originals = {node: node.copy() for node in leads_to_source}
+    seen, pending = {pipeline.root}, [(pipeline.root, pipeline.root.built)]
+    while pending:
+        node, holder = pending.pop()
+        # Behind `from_variant` a source has no variant of its own, and the next stage that has one stands for it.
+        holder, node.built = holder if node.built is None else node.built, None
+        if randomness.is_unseeded_source(node):
+            branches[id(holder)] += 1
+            _set_seeds(node, (_drawn_for(holder), branches[id(holder)]))
+        for position, source in reversed(list(enumerate(node.inputs))):
+            if source not in leads_to_source:
+                continue
+            if source in seen:
+                if randomness.has_epochs(source) or source in to_record:
+                    continue
+                source = node.inputs[position] = originals[source].copy()
+            seen.add(source)
+            pending.append((source, holder))
+
+
+def _drawn_for(variant: tf.Tensor | None) -> int:
+    if variant is None:
+        return secrets.randbits(62)
+    with _lock:
+        if variant not in _drawn:
+            _drawn[variant] = secrets.randbits(62)
+        return _drawn[variant]
 
 
 def _set_seeds(stage: Node, seeds: iterator_state.Seeds) -> None:

@@ -48,6 +48,9 @@ def _may_be_stale(cache: Node, library: Library) -> bool:
     if not file_names.is_memory_cache(cache):
         return cache.op in ops.SNAPSHOTS
     nodes = in_order([cache])
+    # The options of another dataset that read this cache may have let its parallel stages race as they filled it.
+    if any(randomness.races(node, library, by_default=True) for node in nodes):
+        return True
     in_attributes = map(effects.file_in_attribute, library.inside(nodes))
     return bool(library.op_names(nodes) & ops.BY_EFFECT[READ_FILES]) or any(in_attributes)
 
@@ -59,4 +62,8 @@ def _why_stale(cache: Node, is_changeable: bool, library: Library) -> str | None
     # Where the state is unknown, recording is exact in either case.
     if is_changeable or filled is None:
         return "holds values that its input may not give again"
-    return None if cache_contents.is_current(cache, library) else "holds values that its files may no longer give"
+    return (
+        None
+        if cache_contents.is_current(cache, library)
+        else "holds values that its input or its files may no longer give"
+    )

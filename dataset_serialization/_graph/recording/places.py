@@ -40,17 +40,18 @@ def choose(pipeline: Pipeline, reasons: dict[Node, str], consumers: Consumers) -
         if obstacle in fixed_caches:
             stage = first = _with_a_spec(obstacle, consumers)
         else:
-            stage = first = _reaching_a_bound(obstacle, pipeline, consumers, demand)
+            stage = first = reaching_a_bound(obstacle, pipeline, consumers, demand)
         while (wider := in_step.widened(stage)) is not stage:
-            stage = _reaching_a_bound(wider, pipeline, consumers, demand)
+            stage = reaching_a_bound(wider, pipeline, consumers, demand)
         # Only a whole pass fills the sender's cache, which then holds what the receiver gets.
         fills_cache = stage in fixed_caches and not reasons.keys() & in_order(stage.inputs)
         bound = math.inf if fills_cache else demand[stage]
-        places.setdefault(stage, Place(stage, obstacle, pipeline.stage_name(obstacle), why, bound, stage is not first))
+        name = obstacle.label or pipeline.stage_name(obstacle)
+        places.setdefault(stage, Place(stage, obstacle, name, why, bound, stage is not first))
     return [places[node] for node in in_order([pipeline.root], places.__contains__) if node in places]
 
 
-def _reaching_a_bound(stage: Node, pipeline: Pipeline, consumers: Consumers, demand: dict[Node, float]) -> Node:
+def reaching_a_bound(stage: Node, pipeline: Pipeline, consumers: Consumers, demand: dict[Node, float]) -> Node:
     """Returns `stage`, or a later stage that has to be recorded along with it.
 
     A later one is needed to reach a bound behind a filter or the like, to let `ignore_errors` drop the stage's

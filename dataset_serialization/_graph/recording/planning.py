@@ -9,42 +9,45 @@ import tensorflow as tf
 from dataset_serialization._errors import RecordedStageWarning, SerializationError, warn
 from dataset_serialization._graph.analysis import randomness
 from dataset_serialization._graph.analysis.consumers import Consumers
+from dataset_serialization._graph.capture import from_stages
 from dataset_serialization._graph.model import evaluation, ops
 from dataset_serialization._graph.model.pipeline import Node, Pipeline, in_order
-from dataset_serialization._graph.recording import guard, obstacles, places, recorder
+from dataset_serialization._graph.recording import (
+    first_epoch,
+    frozen_randomness,
+    guard,
+    live_shuffles,
+    obstacles,
+    places,
+    recorder,
+)
 from dataset_serialization._options import WriterOptions
-from dataset_serialization._tensorflow import notes, specs, variants
-
-# The variants of seeded reshuffles whose first epoch a recording has used.
-_advanced: notes.Notes[bool] = notes.Notes()
+from dataset_serialization._tensorflow import specs, variants
 
 
 def record(pipeline: Pipeline, reasons: dict[Node, str], options: WriterOptions) -> None:
-    """Records the smallest parts of the pipeline that cover the stages in `reasons`."""
+    """Records the smallest parts of the pipeline that cover the stages in `reasons`.
+
+    Whatever can be known beforehand is checked for all the parts before the first one runs.
+    """
+    reasons = dict(reasons)
+    moved = live_shuffles.move(pipeline, reasons) if options.record == "python" else live_shuffles.Moved()
     consumers = Consumers(pipeline)
     chosen = places.choose(pipeline, reasons, consumers)
-    jobs, sizes = [], []
+    jobs = [_checked_job(place, pipeline, reasons, options) for place in chosen]
     for place in chosen:
-        with _advising(place.why):
-            _check_allowed(place.name, place.why, options)
-            sizes.append(variants.cardinality(evaluation.variant_of(place.stage, pipeline.library)))
-            if place.is_widened and sizes[-1] == tf.data.INFINITE_CARDINALITY and place.bound == math.inf:
-                raise SerializationError(
-                    f"The stage {place.name} {place.why}, and shares a seed, a random stage or a variable with another "
-                    f"part of the pipeline. So all up to {pipeline.stage_name(place.stage)} has to be recorded, but it "
-                    "never ends. Bound it with take(), put repeat() after it, or give each part a seed of its own."
-                )
-            jobs.append(recorder.Job(pipeline, place.stage, place.name, place.bound, options))
-    for place in chosen:
-        _warn(place.name, place.why, _extent(place, pipeline))
-    _note_epochs([place.stage for place in chosen], consumers)
+        is_reshuffled = not moved.shuffles.isdisjoint(consumers.of(place.stage))
+        _warn(place.name, place.why, options, _extent(place, pipeline), is_reshuffled)
     meter, replacements = recorder.Meter(options), []
-    for place, job, size in zip(chosen, jobs, sizes, strict=True):
+    for place, job in zip(chosen, jobs, strict=True):
         with _advising(place.why):
             replacement = job.run(meter)
-        if pipeline.recorded_counts[-1] == place.bound and not 0 <= size <= place.bound:
+        count = pipeline.recorded_counts[-1]
+        if any(count < moved.counts.get(node, 0) for node in in_order([place.stage])):
+            raise _freezing_error(place.name, place.why, "a seeded shuffle, of whose elements ignore_errors drops some")
+        if count == place.bound and not 0 <= job.cardinality <= place.bound:
             flat = specs.flat_tensor_specs(recorder.spec_of(place.stage))
-            replacement = guard.after(replacement, int(place.bound), size, flat, pipeline.library)
+            replacement = guard.after(replacement, int(place.bound), job.cardinality, flat, pipeline.library)
             guard.keep_errors_in_order(consumers.after([place.stage]))
         replacements.append(replacement)
     for place, replacement in zip(chosen, replacements, strict=True):
@@ -53,6 +56,41 @@ def record(pipeline: Pipeline, reasons: dict[Node, str], options: WriterOptions)
         pipeline.recorded.append(place.name)
     for node in consumers.after(place.stage for place in chosen):
         node.built = None  # The sender's stage would run the recorded one again.
+    live_shuffles.shuffle_row_numbers(pipeline, moved)
+
+
+def _checked_job(
+    place: places.Place, pipeline: Pipeline, reasons: dict[Node, str], options: WriterOptions
+) -> recorder.Job:
+    """Returns the recording of one part, ready to run, or raises why that part may not be recorded."""
+    with _advising(place.why):
+        _check_allowed(place.name, place.why, options)
+        size = variants.cardinality(evaluation.variant_of(place.stage, pipeline.library))
+        if place.is_widened and size == tf.data.INFINITE_CARDINALITY and place.bound == math.inf:
+            raise SerializationError(
+                f"The stage {place.name} {place.why}, and shares a seed, a random stage or a variable with another "
+                f"part of the pipeline. So all up to {pipeline.stage_name(place.stage)} has to be recorded, but it "
+                "never ends. Bound it with take(), put repeat() after it, or give each part a seed of its own."
+            )
+        stage = first_epoch.rewound(place.stage, pipeline.library, reasons)
+        job = recorder.Job(pipeline, stage, place.name, place.bound, options)
+    _check_freezes_nothing(place.name, place.why, place.stage, pipeline, options)
+    return job
+
+
+def _check_freezes_nothing(name: str, why: str, last: Node, pipeline: Pipeline, options: WriterOptions) -> None:
+    """Refuses a recording of the stages up to `last` that would fix their randomness, unless the caller allows it."""
+    if options.record == "python" and (random := frozen_randomness.find(last, pipeline.library)):
+        raise _freezing_error(name, why, f"the stage {pipeline.stage_name(random)}")
+
+
+def _freezing_error(name: str, why: str, random: str) -> SerializationError:
+    return SerializationError(
+        f"The stage {name} {why}, so its output has to be recorded. That would freeze the randomness of {random}: "
+        "every pass would give the same. Put the random stage after the recorded one, or pass "
+        'record="frozen" to accept this. In a pickle, enable_pickling(carry_code=True) sends Python functions as code, '
+        "and keeps their stages lazy."
+    )
 
 
 def _advice(why: str) -> str:
@@ -69,59 +107,50 @@ def _advising(why: str) -> Iterator[None]:
         raise
 
 
-def _note_epochs(stages: list[Node], consumers: Consumers) -> None:
-    """Warns if recording the stages starts a later epoch than another recording got."""
-    holders = []
-    for node in in_order(stages, lambda node: node.op in ops.KEEPING_VALUES):
-        if randomness.has_epochs(node):
-            while node.built is None and consumers.of(node):
-                node = consumers.of(node)[0]
-            holders += [] if node.built is None else [node.built]
-    if any(holder in _advanced for holder in holders):
-        warn(
-            "The pipeline has a seeded reshuffle that an earlier recording has advanced, so this one gets a later "
-            "epoch, in another order: shards or splits of it would overlap. Pass reshuffle_each_iteration=False to "
-            "the shuffle, or build it anew for each write."
-        )
-    for holder in holders:
-        _advanced[holder] = True
-
-
 def record_all(pipeline: Pipeline, options: WriterOptions) -> None:
+    """Replaces the whole pipeline with its elements."""
     name, pipeline.root.spec = pipeline.stage_name(pipeline.root), pipeline.element_spec
-    job = recorder.Job(pipeline, pipeline.root, name, math.inf, options)
-    _note_epochs([pipeline.root], Consumers(pipeline))
+    job = recorder.Job(pipeline, first_epoch.rewound(pipeline.root, pipeline.library), name, math.inf, options)
     pipeline.root = job.run(recorder.Meter(options))
     pipeline.recorded = [name]
 
 
 def record_iteration(dataset: tf.data.Dataset, options: WriterOptions) -> Pipeline:
     """Records a dataset whose class has an `__iter__` of its own."""
-    name = type(dataset).__name__
+    name, why = type(dataset).__name__, "has its own __iter__"
     if options.record != "all":
-        _check_allowed(name, "has its own __iter__", options)
-        _warn(name, "has its own __iter__")
+        _check_allowed(name, why, options)
+        stages = from_stages.capture(dataset)
+        _check_freezes_nothing(name, why, stages.root, stages, options)
+        _warn(name, why, options)
     return recorder.record_iteration(dataset, name, options)
 
 
 def record_hidden_seeds(
     pipeline: Pipeline, reasons: dict[Node, str], sender: tf.Tensor, options: WriterOptions
-) -> None:
-    """Deals with an unseeded `Dataset.random` whose seeds no iterator shows before it runs."""
+) -> bool:
+    """Deals with an unseeded `Dataset.random` whose seeds no iterator shows before it runs.
+
+    Only a recording of the whole pipeline then has the sender's elements. This asks for one, in `reasons`, if it would
+    freeze nothing else. Returns whether the writer has to draw seeds of its own instead.
+    """
     nodes = pipeline.nodes()
+    varies = any(randomness.varies(node, pipeline.library) for node in nodes)
     if not any(map(randomness.is_unseeded_source, in_order([pipeline.root], reasons.__contains__))):
-        return
+        return varies
     has_lazy_python = options.carry_code and not ops.PYTHON.isdisjoint(pipeline.op_names())
-    must_stay_lazy = has_lazy_python or any(randomness.varies(node, pipeline.library) for node in nodes)
-    if not must_stay_lazy and variants.cardinality(sender) != tf.data.INFINITE_CARDINALITY:
+    if not (has_lazy_python or varies) and variants.cardinality(sender) != tf.data.INFINITE_CARDINALITY:
         pipeline.root.built = sender
         reasons[pipeline.root] = "follows an unseeded Dataset.random or sample_from_datasets whose seeds are hidden"
+        return False
     # With other unseeded randomness, no two passes agree on the sender's side either.
-    elif set(randomness.unseeded_ops(nodes, pipeline.library)) <= {"RandomDataset"}:
+    if set(randomness.unseeded_ops(nodes, pipeline.library)) <= {"RandomDataset"}:
         warn(
             "An unseeded Dataset.random or sample_from_datasets meets a shuffle, a concatenate or a generator, which "
-            "hides the seeds that it drew. The copy draws its own. Pass seed= to that stage for the same order."
+            "hides the seeds that it drew. The writer draws others, so all copies agree with each other, but not with "
+            "this dataset. Pass seed= to that stage for the same order."
         )
+    return True
 
 
 def _check_allowed(name: str, why: str, options: WriterOptions) -> None:
@@ -133,16 +162,25 @@ def _check_allowed(name: str, why: str, options: WriterOptions) -> None:
 
 
 def _extent(place: places.Place, pipeline: Pipeline) -> str:
-    """Names the end of a recording that covers later stages too, since it fixes their randomness as well."""
+    """Names the end of a recording that covers later stages too, since those no longer run at the receiver."""
     if place.stage is place.obstacle:
         return ""
     reason = ", as they share a seed, a random stage or a variable" if place.is_widened else ""
     return f", with all up to {pipeline.stage_name(place.stage)}{reason}"
 
 
-def _warn(name: str, why: str, extent: str = "") -> None:
+def _warn(name: str, why: str, options: WriterOptions, extent: str = "", is_reshuffled: bool = False) -> None:
+    if options.record == "frozen":
+        effect = "and fixed its randomness."
+    else:
+        effect = "and fixed any randomness in its Python code."
+    if is_reshuffled:
+        effect += (
+            " The shuffle before it stays live, and now shuffles the recorded results. That is right only if the "
+            "function depends on nothing but its element."
+        )
     warn(
         f"The stage {name} {why}, so its output is recorded{extent}. Recording made one pass over it (a one-shot "
-        f"generator is now spent) and fixed its randomness.{_advice(why)}",
+        f"generator is now spent) {effect}{_advice(why)}",
         RecordedStageWarning,
     )

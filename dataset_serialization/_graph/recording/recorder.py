@@ -94,7 +94,7 @@ class Job:
         if self._spec is None:
             raise SerializationError(f'The elements of the stage {name} have no known spec. Pass record="all".')
         self._variant = evaluation.variant_of(stage, pipeline.library)
-        size = variants.cardinality(self._variant)
+        size = self.cardinality = variants.cardinality(self._variant)
         if size == tf.data.INFINITE_CARDINALITY and bound == math.inf:
             raise SerializationError(f"The stage {name} has to be recorded, but it never ends. {_BOUND_IT}")
         known = size != tf.data.UNKNOWN_CARDINALITY
