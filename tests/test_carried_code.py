@@ -37,6 +37,29 @@ def counting_from(start):
     return generated(count)
 
 
+def with_inner_lambda(x):
+    return tf.py_function(lambda value: int(value) * 2, [x], tf.int64)
+
+
+def with_inner_function(x):
+    offset = 3
+
+    def collatz(number):
+        steps = 0
+        while number > 1:
+            number, steps = (3 * number + 1 if number % 2 else number // 2), steps + 1
+        return np.int64(steps + offset)
+
+    return tf.numpy_function(collatz, [x], tf.int64)
+
+
+def with_inner_generator(x):
+    def count(stop):
+        yield from range(stop)
+
+    return D.from_generator(count, output_signature=support.INT, args=[x]).concatenate(generated(lambda: range(2)))
+
+
 class CarriedCodeTest(PicklingCase):
     def setUp(self):
         super().setUp()
@@ -48,6 +71,9 @@ class CarriedCodeTest(PicklingCase):
         ("older_signature", lambda: D.from_generator(lambda: [(1, "a")], (tf.int64, tf.string))),
         ("py_function", lambda: mapped(D.range(9).repeat(), lambda x: x * x, tf.py_function)),
         ("nested", lambda: D.range(3).flat_map(lambda n: D.from_generator(range, tf.int64, [], args=[n]))),
+        ("lambda_in_a_mapped_function", lambda: D.range(9).repeat().map(with_inner_lambda)),
+        ("function_in_a_mapped_function", lambda: D.range(9).repeat().map(with_inner_function)),
+        ("generator_in_a_mapped_function", lambda: D.range(4).repeat().flat_map(with_inner_generator)),
         ("over_a_dataset", lambda: generated(lambda inner=counting_from(2): inner)),  # noqa: B008
     )
     def test_stays_lazy_in_another_process(self, build):

@@ -76,6 +76,27 @@ class AttributesTest(TravelCase):
         self.assertEqual([str(warning.message).split("'")[1] for warning in caught], sorted(odd))
         self.assertEqual(public(copy), "[('fine', 1)]")
 
+    @parameterized.named_parameters(
+        ("wide", [(f"feature_{index}", "f4") for index in range(5000)]),
+        ("not_latin", [("長さ", "f4", (2,)), (("a title", "inner"), [("a", "i1")])]),
+    )
+    def test_structured_array_arrives(self, fields):
+        table = np.ones(2, fields)
+        blob = ds.serialize_dataset(described(D.range(3), table=table), metadata={"table": table})
+        for found in ds.deserialize_dataset(blob).table, _reader.read_contents(blob).metadata()["table"]:
+            self.assertEqual((found.dtype, found.tobytes()), (table.dtype, table.tobytes()))
+
+    @parameterized.named_parameters(
+        ("fields_out_of_order", lambda: np.ones(1, [("a", "i4"), ("b", "f8")])[["b", "a"]]),
+        ("foreign_field", lambda: np.ones(1, [("a", tf.bfloat16.as_numpy_dtype)])),
+        ("endless_header", lambda: np.ones(1, [("a" * 2**22, "i1")])),
+        ("huge_number", lambda: [1, 10**5000]),
+    )
+    def test_value_that_could_not_be_read_is_not_written(self, make):
+        with self.assertWarnsRegex(UserWarning, "'odd' stays behind"):
+            self.assertEqual(public(support.round_trip(described(D.range(3), odd=make()))), "[]")
+        self.assertRaisesRegex(TypeError, "'odd'", ds.serialize_dataset, D.range(3), metadata={"odd": make()})
+
     def test_blob_sets_no_private_name_and_hides_no_method(self):
         def forged(**attributes):
             members = support.members_of(ds.serialize_dataset(D.range(3)))

@@ -22,18 +22,24 @@ _KINDS: dict[Any, str] = {
     **{cls: kind for kind, cls in (_SETS_AND_TUPLES | _PAIRS).items()},
 }
 _AS_THEY_ARE = frozenset({type(None), bool, int, str})
+_NEEDING_NO_CHECK = _AS_THEY_ARE - {int}
+_MAX_INT_BITS = 14_000  # Python refuses to parse a number of more than 4,300 digits.
+_MAX_HEADER_BYTES = 2**22  # Of a `.npy` file. It lists the fields of a structured array, so over 100,000 fit.
 
 
 def node_of(value: Any, place: str, depth: int = 0) -> Any:
     """Returns what `json.dumps` takes. A value that would not come back as it is, is a `TypeError` naming `place`."""
     cls, kind = type(value), _KINDS.get(type(value))
+    if (cls is int or kind == "fraction") and max(map(int.bit_length, value.as_integer_ratio())) > _MAX_INT_BITS:
+        raise TypeError(f"{place} is a number of more than {_MAX_INT_BITS} bits")
     if cls in _AS_THEY_ARE or (cls is float and math.isfinite(value)):
         return value
     if depth > plain_codec.MAX_DEPTH:
         raise TypeError(f"{place[:100]} holds itself, or is nested more than {plain_codec.MAX_DEPTH} levels deep")
 
     def each(items: Any) -> list[Any]:
-        if _AS_THEY_ARE.issuperset(map(type, items)):
+        types = set(map(type, items))
+        if types <= _NEEDING_NO_CHECK or (types == {int} and max(map(int.bit_length, items)) <= _MAX_INT_BITS):
             return list(items)
         return [node_of(item, f"{place}[{index}]", depth + 1) for index, item in enumerate(items)]
 
@@ -51,14 +57,33 @@ def node_of(value: Any, place: str, depth: int = 0) -> Any:
     if cls is np.ndarray and value.dtype == object:
         return {"objects": [list(value.shape), each(value.ravel().tolist())]}
     if (cls is np.ndarray or isinstance(value, np.generic)) and _is_numpys_own(value.dtype):
-        np.save(file := io.BytesIO(), value, allow_pickle=False)
-        return {"array" if cls is np.ndarray else "scalar": base64.b64encode(file.getvalue()).decode()}
+        return {"array" if cls is np.ndarray else "scalar": base64.b64encode(_npy_of(value, place)).decode()}
     described = f"an array of {value.dtype}" if cls is np.ndarray else f"a {cls.__name__}"
     raise TypeError(f"{place} is {described}, which is neither plain data nor an array of one of NumPy's own types")
 
 
 def _is_numpys_own(dtype: np.dtype) -> bool:
-    return not dtype.hasobject and dtype.isbuiltin != 2 and dtype.metadata is None
+    """Whether a `.npy` file can name the type, and that of each of its fields."""
+    if dtype.hasobject or dtype.isbuiltin == 2 or dtype.metadata is not None:
+        return False
+    return all(_is_numpys_own(dtype[name].base) for name in dtype.names or ())
+
+
+def _npy_of(value: Any, place: str) -> bytes:
+    """Returns an array or a scalar as a `.npy` file. A structured one is read back, since not every layout survives."""
+    file, is_structured = io.BytesIO(), value.dtype.names is not None
+    try:
+        # Version 3 has room for any header, in any script. NumPy warns if it has to choose that one itself.
+        np.lib.format.write_array(file, np.asarray(value), (3, 0) if is_structured else None, allow_pickle=False)
+        if is_structured and _array_in(file.getvalue()).dtype != value.dtype:
+            raise ValueError("its fields would come back changed")
+    except ValueError as error:
+        raise TypeError(f"{place} is an array that a .npy file cannot hold ({str(error)[:100]})") from error
+    return file.getvalue()
+
+
+def _array_in(npy: bytes) -> np.ndarray:
+    return np.lib.format.read_array(io.BytesIO(npy), allow_pickle=False, max_header_size=_MAX_HEADER_BYTES)
 
 
 def to_bytes(nodes: dict[str, Any]) -> bytes:
@@ -107,7 +132,7 @@ def _value(node: Any) -> Any:
     if kind == "objects":
         return np.fromiter(_value(held[1]), object, len(held[1])).reshape(held[0])
     try:
-        array = np.lib.format.read_array(io.BytesIO(base64.b64decode(held)), allow_pickle=False)
+        array = _array_in(base64.b64decode(held))
     except MemoryError as error:
         raise ValueError("an array declares more values than it holds") from error
     return {"array": array, "scalar": array[()]}[kind]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.ops import script_ops
 
 
@@ -79,4 +80,18 @@ def reduction(value: Any) -> Any:
         return operator.getitem, ([value._callback], 0)
     if isinstance(value, tf.data.Dataset._GeneratorState):  # It holds a lock, and the passes that are under way.
         return type(value), (value._generator,)
+    if value is autograph_api._TRANSPILER.get_extra_locals()["ag__"]:
+        # AutoGraph has rewritten any function that is defined inside a mapped one, to call this module. No import
+        # gives the module, and pickle would take it for another, whose name it bears.
+        return operator.getitem, (_Call(operator.methodcaller("get_extra_locals"), _Call(autograph_api.PyToTF)), "ag__")
     return NotImplemented
+
+
+class _Call:
+    """Is unpickled as the result of a call. The pickle then names no private part of this package."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._reduction = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._reduction

@@ -3,6 +3,8 @@
 import contextvars
 import io
 import pickle
+import sys
+import types
 from typing import Any
 
 import cloudpickle
@@ -83,4 +85,8 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, datasets.Dataset) and id(datasets.variant_of(value)) in _under_way.get():
             raise pickle.PicklingError("it refers to the dataset that it is part of")
         reduction = callbacks.reduction(value)
-        return super().reducer_override(value) if reduction is NotImplemented else reduction
+        if reduction is not NotImplemented:
+            return reduction
+        if type(value) is types.ModuleType and sys.modules.get(value.__name__, value) is not value:
+            raise pickle.PicklingError(f"it uses a module that is named {value.__name__}, but is not that module")
+        return super().reducer_override(value)
