@@ -45,7 +45,7 @@ class FrozenTest(support.TestCase):
         found = [row["text"], row["matrix"].tolist(), row["ragged"].row_splits.tolist(), list(row["nested"])]
         self.assertEqual(found, [b"100", [[b"2", b"2"]] * 2, [0, 2, 3], [0, 1]])
         with self.assertWarnsRegex(UserWarning, "no-such-file"):
-            dataset = ds.load_dataset(folder / "notes.zip")
+            dataset = ds.load_dataset(folder / "notes.zip", read_from="/no-such-file")
         for notes in (vars(dataset), ds.inspect_dataset(folder / "notes.zip").metadata):
             self.assertEqual(repr({name: notes[name] for name in make_release_2.NOTES}), repr(make_release_2.NOTES))
         self.assertEqual(dataset._batch_size, 3)

@@ -112,6 +112,7 @@ def point_at(folder: str, pipeline: Pipeline) -> None:
 
 
 def warn_about_outside(sizes: Mapping[str, int | None], path_map: path_maps.Rules = ()) -> None:
+    """Warns of the outside files that are missing here, or whose size is not the one that the writer saw."""
     paths = list(map(os.fsdecode, path_maps.apply(path_map, list(map(os.fsencode, sizes))))) if path_map else sizes
     problems, found = [], _files.local_sizes(paths)
     for path, size in zip(paths, sizes.values(), strict=True):
@@ -123,5 +124,6 @@ def warn_about_outside(sizes: Mapping[str, int | None], path_map: path_maps.Rule
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         warn(
             f"The dataset reads files that are not as the writer had them: {'; '.join(problems[:5])}{more}. "
-            "Copy them here, pass path_map, or ask the sender to pass embed_files=True."
+            "Copy them here, load the blob with path_map if it is not in a store, or ask the sender to pass "
+            "embed_files=True."
         )

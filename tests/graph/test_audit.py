@@ -57,6 +57,10 @@ class EffectsTest(support.TestCase):
     def test_every_registered_op_is_classified(self):
         self.assertEmpty(set(runtime.registered_ops()) - ops.CLASSIFIED, "sort these into op_effects.txt")
 
+    def test_every_op_that_reads_files_has_its_input_named(self):
+        """Otherwise `read_from` would have nothing to judge."""
+        self.assertContainsSubset(ops.BY_EFFECT["read_files"], ops.PATH_INPUTS)
+
     def test_each_path_input_exists(self):
         for op, names in ops.PATH_INPUTS.items():
             if known := ops.signature(op):

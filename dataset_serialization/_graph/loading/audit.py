@@ -152,7 +152,8 @@ class Audit:
             wanted = grants.wanted_folders(self.reads, read_from)
             enough = (*read_from, *wanted)
             if any(other.refused(enough) for other in self.reads):
-                return f"{problem} A path with a NUL byte, or with a '..' that cannot be resolved, is in no folder.", ""
+                causes = "a relative pattern, or a path with a NUL byte or a '..' that cannot be resolved"
+                return f"{problem} No folder grants {causes}.", ""
             return problem, f"read_from={list(enough)!r}" if wanted else "the folders that it may read as read_from"
         return None
 

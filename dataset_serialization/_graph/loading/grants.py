@@ -60,11 +60,12 @@ def kind_of(op: str) -> Kind:
     return _KINDS.get(op, Kind.PREFIX)
 
 
-def may_read(policy: Policy | None, path: str) -> bool:
-    """Whether a pipeline under the policy could read the file, if it has "network" where that takes it."""
+def readable(policy: Policy | None, paths: list[str]) -> list[str]:
+    """Returns the files that a pipeline under the policy may read. It does not ask whether a URL has "network"."""
     if policy is None or READ_FILES in policy.allow:
-        return True
-    return not Grant(policy.read_from, Kind.FILE, os.getcwd()).refused([os.fsencode(path)])
+        return paths
+    refused = set(Grant(policy.read_from, Kind.FILE, os.getcwd()).refused(list(map(os.fsencode, paths))))
+    return [path for path in paths if os.fsencode(path) not in refused]
 
 
 def wanted_folders(reads: Iterable[Read], read_from: tuple[str, ...] = ()) -> list[str]:

@@ -41,6 +41,7 @@ _UP = r"\.\.(?:/|$)"
 _DETOUR = functools.reduce(lambda inner, _: rf"(?:{_FOLDER}{inner}*{_UP})", range(15), rf"(?:{_FOLDER}{_UP})")
 _DETOURS = rf"^/(?:{_DETOUR}|{_UP})+|/{_DETOUR}+"
 _STILL_UNRESOLVED = rf"^\C*(?:/{_UP}|\x00)\C*"
+_RESOLVED_ON_DISK = r"(?:file://|\C*[*?[\\])\C*/\.\.(?:/\C*)?"  # A `..` in a file:// URL, or after a wildcard.
 
 
 class Kind(enum.Enum):
@@ -60,7 +61,8 @@ class Grant:
 
     Attributes:
         paths: as `Policy.read_from` holds them.
-        working_folder: what a relative name starts from, or "" where the names are absolute already.
+        working_folder: what a relative name starts from, or "" where the names are absolute already. A relative
+            pattern is refused, since making it absolute would change the names that it finds.
     """
 
     paths: tuple[str, ...]
@@ -132,7 +134,7 @@ def _judged(path: tf.Tensor, grant: Grant) -> tuple[tf.Tensor, tf.Tensor]:
     if grant.kind is Kind.RESOLVED_FILE:
         is_granted = _is_inside(path, grant)
         return tf.where(is_granted, path, _REFUSED + b"that the graph gave in place of its own"), is_granted
-    if grant.working_folder:
+    if grant.working_folder and grant.kind is not Kind.PATTERN:
         path = path_functions.absolute(path, grant.working_folder, is_database=grant.kind is Kind.DATABASE)
     resolved = tf.strings.regex_replace(tf.strings.regex_replace(path, _EXTRA_SLASHES, "/"), _DETOURS, "/")
     if any(map(_files.is_url, grant.paths)):  # A bucket takes its names literally.
@@ -141,6 +143,11 @@ def _judged(path: tf.Tensor, grant: Grant) -> tuple[tf.Tensor, tf.Tensor]:
     # TensorFlow resolves any `..` that is left, which would lead out of the refusal's folder too.
     resolved = tf.strings.regex_replace(resolved, _STILL_UNRESOLVED, _UNRESOLVED)
     is_granted = _is_inside(resolved, grant)
+    if grant.kind is Kind.PATTERN:
+        # The names that a listing finds are elements, and are spelt like its pattern. So it keeps its spelling, where
+        # TensorFlow resolves that as this function has.
+        is_granted &= ~tf.strings.regex_full_match(path, _RESOLVED_ON_DISK)
+        return tf.where(is_granted, path, _REFUSED + resolved), is_granted
     return tf.where(is_granted, resolved, _REFUSED + resolved), is_granted
 
 
