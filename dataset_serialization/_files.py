@@ -84,9 +84,37 @@ def slices(data: Buffer) -> Iterator[memoryview]:
     return _memory.chunks_of(np.frombuffer(data, np.uint8), CHUNK_BYTES)
 
 
-def write_atomically(path: Path, chunks: Iterable[Buffer], *, sync: bool = True) -> None:
+def sync_folder(folder: str) -> None:
+    """Puts the names in a folder on the disk. Until then, a power cut can undo a rename or a new file."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:  # A folder may be writable and not readable.
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def rename(source: str, target: str, overwrite: bool) -> None:
+    """Gives a file another name. Without `overwrite`, a file that has that name stays, with a `FileExistsError`."""
+    if not overwrite:
+        try:
+            os.link(source, target)  # Unlike a rename, it fails if the name is taken.
+        except OSError:  # Or the file system has no links.
+            if os.path.lexists(target):
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target) from None
+        else:
+            return os.remove(source)
+    os.replace(source, target)
+
+
+def write_atomically(path: Path, chunks: Iterable[Buffer], *, sync: bool = True, overwrite: bool = True) -> None:
     with contextlib.closing(Replacement(path)) as replacement:
-        replacement.write(chunks, sync=sync)
+        replacement.write(chunks, sync=sync, overwrite=overwrite)
 
 
 class Replacement:
@@ -133,10 +161,17 @@ class Replacement:
             shutil.copymode(self._target, name)
         return name
 
-    def write(self, chunks: Iterable[Buffer], *, sync: bool = True) -> None:
-        """With `sync`, a local file is on the disk before it takes the name, so a power cut leaves one whole file."""
+    def write(self, chunks: Iterable[Buffer], *, sync: bool = True, overwrite: bool = True) -> None:
+        """Writes the contents, and then gives them the name.
+
+        Args:
+            sync: whether a local file and its name are on the disk when this returns.
+            overwrite: whether a local file that has the name by then is replaced, or is a `FileExistsError`.
+        """
         if self._location:
             self._location.replace(self._location.path, _pieces(chunks))
+            if sync and self._location.is_local:
+                sync_folder(os.path.dirname(self._location.path))
         elif is_url(self._target):
             _gfile.replace(self._target, _pieces(chunks))
         elif not self._folder:
@@ -150,7 +185,9 @@ class Replacement:
             file.truncate()
             if sync:
                 os.fsync(file.fileno())
-            os.replace(name, self._target)
+            rename(name, self._target, overwrite)
+            if sync:
+                sync_folder(self._folder)
 
     def _begin(self, chunks: Iterator[Buffer]) -> tuple[str, Iterator[Buffer]]:
         """If the contents start with a header and then a whole spool, the spool's file is used, and not copied."""

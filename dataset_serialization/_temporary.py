@@ -85,9 +85,12 @@ class _Home:
 _homes: "weakref.WeakValueDictionary[tuple[int, str], _Home]" = weakref.WeakValueDictionary()
 
 
-def new_folder(owner: object) -> tuple[str, weakref.finalize]:
-    """Returns a folder that lasts as long as `owner`, and a function that removes it sooner."""
-    key = os.getpid(), tempfile.gettempdir()
+def new_folder(owner: object, parent: str | None = None) -> tuple[str, weakref.finalize]:
+    """Returns a folder that lasts as long as `owner`, and a function that removes it sooner.
+
+    It lies somewhere inside `parent`, which by default is the system's temporary folder.
+    """
+    key = os.getpid(), parent or tempfile.gettempdir()
     home = _homes[key] = _homes.get(key) or _Home(key[1])
     folder = tempfile.mkdtemp(dir=home.path)
     return folder, weakref.finalize(owner, _remove_folder, folder, os.getpid(), home)

@@ -3,29 +3,43 @@
 import contextlib
 import errno
 import os
+import random
 import re
 import threading
+import time
 import urllib.parse
 import uuid
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 StorageOptions = Mapping[str, Any] | None
 
 REQUESTS_AT_ONCE = 64
+RETRY_SECONDS = (0.05, 0.25, 1.0)  # The pause before each further attempt at a read.
 _READ_AHEAD_BYTES = 8 * 2**20
 _PROTOCOL = r"[a-zA-Z][a-zA-Z0-9+.-]*"
 _URL = re.compile(rf"({_PROTOCOL}::)*{_PROTOCOL}://")
 _USER = re.compile(r"(?<=://)[^/\s]*@|(?<=://)[^/\s:@]+:(?!\d+/)[^@\s]*@")  # The second: a password with a slash.
 _QUERY = re.compile(r"(://[^?\s]*)\?([^\s'\"]*)")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-# They have no folders, and show a file only once all of it is there.
+# They have no folders, and their libraries retry a failed request.
 _OBJECT_STORES = {*_EXTRAS, "abfs", "abfss", "az"}
 _PUBLIC_OPTIONS = {"endpoint_url", "host", "region_name", "project"}
 _LOST_ERRNOS = {errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETDOWN}
 # Of botocore, aiohttp, requests and others, which share no base class.
-_LOST_CLASSES = re.compile("Connect|Timeout|Payload|IncompleteRead|ResponseStreaming|Transport")
+_LOST_CLASSES = re.compile("Connect|Timeout|Payload|IncompleteRead|ResponseStreaming|Transport|ChunkedEncoding")
+_BUSY_STATUSES = {408, 429, 500, 502, 503, 504}
+_jitter = random.SystemRandom()  # Not the shared generator, which the user may have seeded.
+
+# Collecting a file system in a forked child would close sockets that its parent still uses, and hang the parent.
+_filesystems: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_held_over_forks: list[list[Any]] = []
+os.register_at_fork(
+    before=lambda: _held_over_forks.append([each() for each in _filesystems.valuerefs()]),
+    after_in_parent=_held_over_forks.pop,
+)
 
 
 def is_url(text: str) -> bool:
@@ -38,8 +52,18 @@ def shown(text: str) -> str:
     return _QUERY.sub(r"\1?...", _USER.sub("", text))
 
 
+class _Connected(NamedTuple):
+    """A file system, the one that caches it if the URL asks for that, and the path of the URL in them."""
+
+    filesystem: Any
+    cache: Any
+    path: str
+
+
 class Location:
     """A URL or a local path, with what fsspec needs to reach it. It pickles with its credentials.
+
+    A cache in the URL, such as `simplecache::`, serves only `call_cache`. All else goes past it.
 
     Attributes:
         shown: what messages call it.
@@ -52,11 +76,10 @@ class Location:
         self.url = url if is_url(url) else os.path.abspath(url)
         self.options = dict(storage_options or {})
         self.shown = shown(self.url)
-        self._pid, self._threads = os.getpid(), threading.local()
-        self._first, self.path = self._connect()
-        if not is_url(url):
-            self.path = self.url  # As it is, where fsspec would take a "::" in it for a chain.
-        self._protocols = set(_each_string(self._first.protocol))
+        self._start()
+        # A local path stays as it is, where fsspec would take a "::" in it for a chain.
+        self.path = self._first.path if is_url(url) else self.url
+        self._protocols = set(_each_string(self._first.filesystem.protocol))
 
     def __reduce__(self) -> Any:
         return Location, (self.url, self.options)
@@ -69,17 +92,36 @@ class Location:
         return bool(self._protocols & _OBJECT_STORES)
 
     @property
-    def is_plain_disk(self) -> bool:
-        """False for a subclass of the local file system, whose methods have to be called."""
-        return type(self._first).__module__ == "fsspec.implementations.local"
+    def is_local(self) -> bool:
+        """Whether its paths are those of this machine."""
+        return bool(getattr(self._first.filesystem, "local_file", False))
 
-    def _connect(self) -> tuple[Any, str]:
+    @property
+    def is_plain_disk(self) -> bool:
+        """False for a subclass of the local file system, whose methods have to be called, and under a cache."""
+        return self._first.cache is None and type(self._first.filesystem).__module__ == "fsspec.implementations.local"
+
+    @property
+    def can_rename(self) -> bool:
+        """Whether `move` is one step, which fails once its source has been removed. fsspec's own `mv` is a copy."""
+        filesystem = self._first.filesystem
+        if self.is_object_store:
+            return "gcs" in self._protocols and hasattr(filesystem, "mv_file")
+        return type(filesystem).mv.__module__ != "fsspec.spec"
+
+    def _start(self) -> None:
+        self._first, self._threads, self._cache_lock = self._connect(), threading.local(), threading.Lock()
+        self._pid = os.getpid()
+
+    def _connect(self) -> _Connected:
         import fsspec  # Slow to import, and not needed for a local file.
+        from fsspec.implementations.cached import CachingFileSystem
+        from fsspec.implementations.dirfs import DirFileSystem
 
         url, options = self.url if is_url(self.url) else "file:///", self.options
         for protocol in (match[1] for match in re.finditer(rf"(?:^|::)({_PROTOCOL})(?=:)", url)):
             try:
-                fsspec.get_filesystem_class(protocol)
+                kind = fsspec.get_filesystem_class(protocol)
             except ImportError as error:
                 extra = _EXTRAS.get(protocol)
                 remedy = f"Run: pip install 'dataset-serialization[{extra}]'" if extra else str(error)
@@ -88,20 +130,52 @@ class Location:
                 raise ValueError(
                     f"fsspec has no file system for {self.shown!r}. Give a local file or folder, or another URL."
                 ) from None
-        if url.startswith(("s3://", "s3a://")):  # botocore would make ten requests at a time.
-            config = {"max_pool_connections": REQUESTS_AT_ONCE, **(options.get("config_kwargs") or {})}
-            options = {**options, "config_kwargs": config}
-        return self.guarded(lambda: fsspec.core.url_to_fs(url, **options))
+            if url.startswith(f"{protocol}://") and _EXTRAS.get(protocol) == "s3":
+                # botocore would make ten requests at a time. The option replaces all of the configured one.
+                configured = fsspec.config.apply_config(kind, options).get("config_kwargs") or {}
+                options = {**options, "config_kwargs": {"max_pool_connections": REQUESTS_AT_ONCE, **configured}}
+        filesystem, path = self.guarded(lambda: fsspec.core.url_to_fs(url, **options))
+        cache = None
+        while isinstance(filesystem, CachingFileSystem):
+            cache, filesystem = cache or filesystem, filesystem.fs
+        while cache is None and isinstance(filesystem, DirFileSystem):  # It hides what the one inside can do.
+            filesystem, path = filesystem.fs, f"{filesystem.path.rstrip('/')}/{path}".rstrip("/")
+        _filesystems[id(filesystem)] = filesystem
+        return _Connected(filesystem, cache, path)
+
+    def _connected(self) -> _Connected:
+        if self._pid != os.getpid():  # A forked child cannot use its parent's connections.
+            self._start()
+        if self._first.filesystem.async_impl or self.is_local:
+            return self._first
+        if not hasattr(self._threads, "own"):  # Such as FTP's, whose one connection threads cannot share.
+            self._threads.own = self._connect()
+        return self._threads.own
 
     def call(self, work: Callable[[Any], T]) -> T:
         """Gives `work` the file system, and raises as `guarded` does."""
-        if self._pid != os.getpid():  # A forked child cannot use its parent's connections.
-            self._first, self._threads, self._pid = self._connect()[0], threading.local(), os.getpid()
-        if self._first.async_impl or getattr(self._first, "local_file", False):
-            return self.guarded(lambda: work(self._first))
-        if not hasattr(self._threads, "own"):  # Such as FTP's, whose one connection threads cannot share.
-            self._threads.own = self._connect()[0]
-        return self.guarded(lambda: work(self._threads.own))
+        filesystem = self._connected().filesystem
+        return self.guarded(lambda: work(filesystem))
+
+    def call_cache(self, work: Callable[[Any], T]) -> T:
+        """As `call`, through the URL's cache if it has one."""
+        cache = self._connected().cache
+        if cache is None:
+            return self.call(work)
+        with self._cache_lock:  # A cache shows other threads a file that it is still downloading.
+            return self.guarded(lambda: work(cache))
+
+    def read(self, work: Callable[[Any], T]) -> T:
+        """As `call`, for work that changes nothing and so can be tried again."""
+        return self.retrying(lambda: self.call(work))
+
+    def retrying(self, attempt: Callable[[], T]) -> T:
+        """Calls `attempt` a few times while it raises `ConnectionError`, unless the library does that itself."""
+        for pause in () if self.is_object_store else RETRY_SECONDS:
+            with contextlib.suppress(ConnectionError):
+                return attempt()
+            time.sleep(pause * _jitter.uniform(0.5, 1))  # So that throttled readers do not all return at once.
+        return attempt()
 
     def guarded(self, work: Callable[[], T]) -> T:
         """Raises `FileNotFoundError`, `PermissionError`, `ConnectionError` or, for any other cause, `OSError`."""
@@ -117,15 +191,17 @@ class Location:
         causes = list(_causes(error))
         said = self._without_secrets("; ".join(f"{type(cause).__name__}: {cause}" for cause in causes))[:1000]
         # fsspec's HTTP file system says "not found" for every failure, so the cause decides.
-        statuses = {vars(cause).get(name) for cause in causes for name in ("status", "code")}
+        statuses = {status for cause in causes for status in _http_statuses(cause)}
         if statuses & {401, 403} or any(map(_is_refusal, causes)):
             remedy = " Check the credentials." if is_url(self.url) else ""
             return PermissionError(errno.EACCES, f"Access to {self.shown!r} was refused.{remedy} ({said})")
         if any(map(_is_lost_connection, causes)):
             return ConnectionError(f"The connection to {self.shown!r} failed. Try again. ({said})")
-        if isinstance(error, FileNotFoundError) and not statuses & {429, *range(500, 600)}:
+        if statuses & _BUSY_STATUSES:
+            return ConnectionError(f"The server of {self.shown!r} is busy or failing. Try again. ({said})")
+        if isinstance(error, FileNotFoundError) and not statuses & set(range(500, 600)):
             return FileNotFoundError(errno.ENOENT, f"Not found ({said})", self.shown)
-        number = getattr(error, "errno", None)
+        number = errno.EEXIST if isinstance(error, FileExistsError) else getattr(error, "errno", None)
         return OSError(number if isinstance(number, int) else errno.EIO, f"Cannot use {self.shown!r}: {said}")
 
     def _without_secrets(self, text: str) -> str:
@@ -144,35 +220,77 @@ class Location:
             filesystem.invalidate_cache(path)
             return filesystem.size(path)
 
-        return self.call(ask)
+        return self.read(ask)
 
     def replace(self, path: str, chunks: Iterable[Any], temporary: str | None = None) -> None:
-        """Writes a file that shows whole or not at all. `temporary` is its path meanwhile, where it needs one."""
-        written = path if self.is_object_store else temporary or f"{path}.{uuid.uuid4().hex}.tmp"
-        file = self.call(lambda filesystem: filesystem.open(written, "wb"))
+        """Writes a file that shows whole or not at all. `temporary` is its path meanwhile, where it needs one.
+
+        Raises:
+            FileExistsError: there is such a file, and this file system cannot replace one in a single step.
+        """
+        # An object store shows a file once it is whole. The exception is a zonal bucket of GCS, which can rename.
+        is_direct = self.is_object_store and not self.can_rename
+        written = path if is_direct else temporary or f"{path}.{uuid.uuid4().hex}.tmp"
+        try:
+            self.write(written, chunks)
+            if not is_direct:
+                self.move(written, path)
+        except BaseException:
+            if not is_direct:
+                with contextlib.suppress(OSError):
+                    self.remove(written)
+            raise
+        self._forget_cached(path)
+
+    def write(self, path: str, chunks: Iterable[Any]) -> None:
+        """Writes a file under its final name. A local one is on the disk when this returns."""
+        file = self.call(lambda filesystem: filesystem.open(path, "wb"))
         try:
             for chunk in chunks:  # Their own errors pass as they are.
                 self.guarded(lambda: file.write(chunk))  # noqa: B023
-            if getattr(self._first, "local_file", False):
+            if self.is_local:
                 self.guarded(file.flush)
                 self.guarded(lambda: os.fsync(file.fileno()))
             self.guarded(file.close)
-            if written != path:
-                self.call(lambda filesystem: filesystem.mv(written, path))
         except BaseException:
-            self._abandon(file, written)
+            with contextlib.suppress(OSError):
+                self.guarded(file.discard if self.is_object_store else file.close)
+            if self.is_object_store:
+                file.closed = True  # Closing it, as the garbage collector would, uploads what it has.
             raise
 
-    def _abandon(self, file: Any, path: str) -> None:
+    def move(self, source: str, target: str) -> None:
+        """Gives a file another name, and raises as `replace` does. Neither name is taken for a pattern."""
+        if not self.can_rename:
+            self.call(lambda filesystem: filesystem.cp_file(source, target))
+            return self.remove(source)
         if self.is_object_store:
-            with contextlib.suppress(OSError):
-                self.guarded(file.discard)
-            file.closed = True  # Closing it, as the garbage collector would, uploads what it has.
-            return
-        with contextlib.suppress(OSError):
-            self.guarded(file.close)
-        with contextlib.suppress(OSError):
+            return self.call(lambda filesystem: filesystem.mv_file(source, target))
+        self.call(lambda filesystem: filesystem.mv(source, target))
+        with contextlib.suppress(FileNotFoundError):
+            self.size_of(source)  # WebHDFS does nothing if the target exists, and reports no error.
+            problem = "This file system cannot replace a file in one step. Write to a new URL, or delete the old one"
+            raise FileExistsError(errno.EEXIST, problem, self.shown)
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
             self.call(lambda filesystem: filesystem.rm_file(path))
+
+    def condition_of_no_change(self, path: str, exists: bool) -> dict[str, str]:
+        """Returns the keywords that make `pipe_file` fail if the file has changed by then. Most systems have none."""
+        if not exists:
+            return {"mode": "create"} if self.is_object_store or "memory" in self._protocols else {}
+        if "s3" not in self._protocols:
+            return {}
+        etag = self.read(lambda filesystem: filesystem.info(path, refresh=True)).get("ETag")
+        return {"IfMatch": etag} if etag else {}
+
+    def _forget_cached(self, path: str) -> None:
+        if cache := self._connected().cache:
+            with contextlib.suppress(OSError):
+                cache.pop_from_cache(path)
+                if isinstance(copy := cache._check_file(path), str):  # `simplecache` has no public way.
+                    os.remove(copy)
 
 
 class Reader:
@@ -180,11 +298,22 @@ class Reader:
 
     def __init__(self, location: Location, read_ahead: bool) -> None:
         caching = {"cache_type": "readahead" if read_ahead else "none", "block_size": _READ_AHEAD_BYTES}
-        self._guarded = location.guarded
-        self._file = location.call(lambda filesystem: filesystem.open(location.path, "rb", **caching))
+        # s3fs answers from an earlier listing of the folder, which lacks a file that has come or changed since.
+        location.call(lambda filesystem: filesystem.invalidate_cache(location.path))
+        self._location, self._guarded = location, location.guarded
+        self._file = location.retrying(
+            lambda: location.call_cache(lambda filesystem: filesystem.open(location.path, "rb", **caching))
+        )
 
     def read(self, size: int = -1) -> bytes:
-        return self._guarded(lambda: self._file.read(size))
+        start = self.tell()
+
+        def attempt() -> bytes:
+            if self.tell() != start:
+                self.seek(start)
+            return self._guarded(lambda: self._file.read(size))
+
+        return self._location.retrying(attempt)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> None:
         self._guarded(lambda: self._file.seek(offset, whence))
@@ -214,8 +343,19 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
             error = error.__cause__
 
 
+def _http_statuses(error: BaseException) -> list[int]:
+    """Returns the status from wherever aiohttp, gcsfs, Azure, requests or botocore keeps it."""
+    response = vars(error).get("response")
+    found = [vars(error).get(name) for name in ("status", "code", "status_code")]
+    found.append(getattr(response, "status_code", None))
+    if isinstance(response, Mapping):
+        found.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+    return [int(status) for status in found if isinstance(status, (int, str)) and str(status).isdecimal()]
+
+
 def _is_refusal(error: BaseException) -> bool:
-    return isinstance(error, PermissionError) or "Credential" in type(error).__name__
+    is_from_gcsfs = type(error) is OSError and str(error).startswith("Forbidden")
+    return is_from_gcsfs or isinstance(error, PermissionError) or "Credential" in type(error).__name__
 
 
 def _is_lost_connection(error: BaseException) -> bool:

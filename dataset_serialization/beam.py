@@ -13,7 +13,6 @@ from apache_beam.transforms import window
 from dataset_serialization import _files, _urls
 from dataset_serialization._store import arguments
 from dataset_serialization._store.published import commit as commits
-from dataset_serialization._store.published import folder as folders
 from dataset_serialization._store.published.commit import Commit
 from dataset_serialization._store.published.elements import ElementCoder
 from dataset_serialization._store.published.folder import Folder
@@ -62,20 +61,25 @@ class WriteClients(apache_beam.PTransform):
     def expand(self, pairs: Any) -> Any:
         if not pairs.is_bounded:
             raise ValueError("WriteClients needs a bounded PCollection, since a store is written once.")
-        folder = Folder(self._location)
-        before = commits.prepare(folder, self._overwrite, "Pass overwrite=True to replace it")
-        folder.remove(commits.names_of(folders.RECEIPT, before))  # A later build would take them for its own.
+        _prepare(None, self._location, self._overwrite)  # So that the user need not wait for the refusal.
+        start = pairs.pipeline | "Once" >> apache_beam.Create([None])
+        # Again when the pipeline runs, which may be much later and more than once.
+        prepared = start | "Prepare" >> apache_beam.Map(_prepare, self._location, self._overwrite)
+        base = apache_beam.pvalue.AsSingleton(prepared)
         receipts = (
             pairs
             | "OneWindow" >> apache_beam.WindowInto(window.GlobalWindows())
             | "Pack" >> apache_beam.Map(_pack, self._coder, self._order_by)
             | "Group" >> apache_beam.GroupByKey()
-            | "WriteShards" >> apache_beam.ParDo(_WriteShards(self._location, self._spec, self._coder))
+            | "WriteShards" >> apache_beam.ParDo(_WriteShards(self._location, self._spec, self._coder), base)
         )
-        commit = apache_beam.Map(
-            _commit, self._spec, self._overwrite, apache_beam.pvalue.AsIter(receipts), self._location
-        )
-        return pairs.pipeline | "Once" >> apache_beam.Create([None]) | "Commit" >> commit
+        all_receipts = apache_beam.pvalue.AsIter(receipts)
+        return start | "Commit" >> apache_beam.Map(_commit, self._location, base, self._spec, all_receipts)
+
+
+def _prepare(_: None, location: _urls.Location, overwrite: bool) -> bytes | None:
+    """Returns the root that the new store is to replace."""
+    return commits.prepare(location, overwrite, "Pass overwrite=True to replace it")[0].base
 
 
 def _pack(pair: Any, coder: ElementCoder, order_by: Any) -> tuple[bytes, tuple[Any, bytes]]:
@@ -116,9 +120,10 @@ class _WriteShards(apache_beam.DoFn):
         self._location, self._spec, self._coder = location, spec, coder
 
     def start_bundle(self) -> None:
-        self._writer = ShardWriter(Folder(self._location), self._spec)
+        self._writer: ShardWriter | None = None
 
-    def process(self, group: tuple[bytes, Iterable[tuple[Any, bytes]]]) -> Iterator[bytes]:
+    def process(self, group: tuple[bytes, Iterable[tuple[Any, bytes]]], base: bytes | None) -> Iterator[bytes]:
+        self._writer = self._writer or ShardWriter(Folder(self._location, base), self._spec)
         client_id = arguments.decode(group[0])
         try:
             with arguments.naming(client_id):
@@ -129,13 +134,13 @@ class _WriteShards(apache_beam.DoFn):
         yield from map(Receipt.encode, filled)
 
     def finish_bundle(self) -> Iterator[Any]:
-        for receipt in self._writer.flush():
+        for receipt in self._writer.flush() if self._writer else ():
             yield window.GlobalWindows.windowed_value(receipt.encode())
 
 
-def _commit(_: None, spec: Any, overwrite: bool, receipts: Iterable[bytes], location: _urls.Location) -> str:
-    with contextlib.closing(Commit(Folder(location), spec)) as commit:
+def _commit(_: None, location: _urls.Location, base: bytes | None, spec: Any, receipts: Iterable[bytes]) -> str:
+    with contextlib.closing(Commit(Folder(location, base), spec)) as commit:
         for receipt in receipts:
             commit.add(Receipt.decode(receipt))
-        commit.finish(replaces=None if overwrite else [None])
+        commit.finish()
     return location.shown

@@ -30,7 +30,7 @@ def is_store(path: _files.Path) -> bool:
     try:
         return Folder(location).root_bytes() is not None
     except PermissionError:  # Also for a name that does not exist, from a server that hides its names.
-        return not location.call(lambda filesystem: filesystem.isfile(location.path))
+        return not location.read(lambda filesystem: filesystem.isfile(location.path))
 
 
 def open_source(

@@ -73,7 +73,7 @@ class DamageTest(support.PublishedTestCase):
 
     def test_newer_format(self):
         self.place.mkdir()
-        (self.place / "store-root").write_bytes(root.signed(b'{"format_version": 2}'))
+        (self.place / "store-root").write_bytes(root.signed(b'{"format_version": 3}'))
         self.assertRaisesRegex(ds.SerializationError, "Upgrade", ds.ClientStore, self.place)
 
     def test_each_cause_has_its_own_error(self):

@@ -101,8 +101,8 @@ class ReadingTest(support.PublishedTestCase):
         text.write_text("line\n")
         self.fill({"a": tf.data.TextLineDataset(str(text))})
         ds.publish_store(self.path, self.url)
-        self.assertEqual(values(ds.ClientStore(self.url)["a"]), [b"line"])
-        self.assertRaises(ds.NotAllowedError, ds.ClientStore(self.url, allow=()).__getitem__, "a")
+        self.assertEqual(values(ds.ClientStore(self.url, read_from=self.folder)["a"]), [b"line"])
+        self.assertRaises(ds.NotAllowedError, ds.ClientStore(self.url).__getitem__, "a")
 
     @parameterized.parameters(
         lambda store, url: store.update(a=numbers(1)),

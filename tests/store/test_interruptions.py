@@ -12,7 +12,7 @@ from unittest import mock
 from absl.testing import absltest, parameterized
 
 from dataset_serialization import ClientStore
-from dataset_serialization._store.sqlite import journal
+from dataset_serialization._store.sqlite import session
 from dataset_serialization._store.sqlite.connection import Connection
 from tests.store.processes import Child
 from tests.store.support import StoreTestCase, contents, noise, numbers
@@ -117,7 +117,7 @@ class InterruptionTest(StoreTestCase):
 
         run, folds = Connection.run, []
         self.enter_context(mock.patch.object(Connection, "run", watched))
-        self.enter_context(mock.patch.object(journal, "LOG_BYTES", 2**20))
+        self.enter_context(mock.patch.object(session, "LOG_BYTES", 2**20))
         with ClientStore(self.path, "a") as store:
             for seed in range(6):
                 store["large"] = noise(seed).unbatch()

@@ -14,7 +14,7 @@ from typing_extensions import Unpack
 
 from dataset_serialization import _files, _options, _urls
 from dataset_serialization._progress import progress
-from dataset_serialization._store import arguments
+from dataset_serialization._store import arguments, tasks
 from dataset_serialization._store.datasets import encoding
 from dataset_serialization._store.datasets.encoding import Encoded
 from dataset_serialization._store.published import building as published_building
@@ -39,7 +39,8 @@ def build_store(
 ) -> None:
     """Writes a `ClientStore` with `dataset_fn(client_id)` for each id, and shows progress on a terminal.
 
-    Each client is saved as soon as its turn comes, so an interrupted run keeps its work.
+    Each client is saved as soon as its turn comes, so an interrupted run keeps its work. A power cut can undo the
+    latest clients of a run that has not returned, and `resume=True` builds those again.
 
     Args:
         path: a local file or, with `published`, an fsspec URL or a folder that every worker shares.
@@ -78,37 +79,58 @@ def build_store(
         raise FileExistsError(errno.EEXIST, "The file exists. Pass resume=True to continue a store, or delete it", name)
 
     store = SqliteStore(name, writable=True, create=True)
-    with contextlib.closing(store), store.flushing(), progress("Building clients", total) as advance:
-        missing = _missing(store, client_ids, advance)
-        if executor is None:
-            for client_id in missing:
-                dataset = _call(dataset_fn, client_id)
-                store.atomically(
-                    functools.partial(encoding.put, store, client_id=client_id, dataset=dataset, options=options)
-                )
-                advance(1)
-            return
-        pending: collections.OrderedDict[str, concurrent.futures.Future[Encoded]] = collections.OrderedDict()
-
-        def save_oldest() -> None:
-            client_id, future = pending.popitem(last=False)
-            encoded = future.result()
-            store.atomically(lambda writer: encoding.put_encoded(store, writer, client_id, encoded, options))
-            advance(1)
-
+    with contextlib.closing(store), progress("Building clients", total) as advance:
         try:
-            for client_id in missing:
-                if client_id in pending:
-                    advance(1)
-                    continue
-                pending[client_id] = executor.submit(_encode_client, dataset_fn, client_id, options)
-                while len(pending) >= max_pending or (pending and next(iter(pending.values())).done()):
-                    save_oldest()
-            while pending:
-                save_oldest()
-        finally:
-            for future in pending.values():
-                future.cancel()
+            if executor is None:
+                _build_here(store, _missing(store, client_ids, advance), dataset_fn, options, advance)
+            else:
+                _build_on(executor, max_pending, store, client_ids, dataset_fn, options, advance)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                store.database.sync()
+            raise
+        store.database.sync()  # Once, and not for each client.
+
+
+def _build_here(
+    store: SqliteStore,
+    client_ids: Iterable[str],
+    dataset_fn: DatasetFn,
+    options: _options.WriterOptions,
+    advance: Callable[[int], None],
+) -> None:
+    for client_id in client_ids:
+        dataset = _call(dataset_fn, client_id)
+        put = functools.partial(encoding.put, store, client_id=client_id, dataset=dataset, options=options)
+        store.atomically(put, sync=False)
+        advance(1)
+
+
+def _build_on(
+    executor: concurrent.futures.Executor,
+    max_pending: int,
+    store: SqliteStore,
+    client_ids: Iterable[str],
+    dataset_fn: DatasetFn,
+    options: _options.WriterOptions,
+    advance: Callable[[int], None],
+) -> None:
+    pending: collections.OrderedDict[str, None] = collections.OrderedDict()
+
+    def calls() -> Iterator[Callable[[], Encoded]]:
+        for client_id in _missing(store, client_ids, advance):
+            if client_id in pending:
+                advance(1)
+            else:
+                pending[client_id] = None
+                yield functools.partial(_encode_client, dataset_fn, client_id, options)
+
+    def save(encoded: Encoded) -> None:
+        client_id, _ = pending.popitem(last=False)
+        store.atomically(lambda writer: encoding.put_encoded(store, writer, client_id, encoded, options), sync=False)
+        advance(1)
+
+    tasks.run_in_order(executor, calls(), save, lambda: max_pending)
 
 
 def _missing(store: SqliteStore, client_ids: Iterable[str], advance: Callable[[int], None]) -> Iterator[str]:

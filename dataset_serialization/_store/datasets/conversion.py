@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import errno
 import functools
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from dataset_serialization import _files, _reader, _urls
+from dataset_serialization import _files, _reader, _temporary, _urls
 from dataset_serialization._graph.recording import plain_rows, planning
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._progress import progress
@@ -15,30 +16,44 @@ from dataset_serialization._store import arguments, opening, stored
 from dataset_serialization._store.datasets import encoding
 from dataset_serialization._store.published import copying
 from dataset_serialization._store.source import ClientSource, Entry
+from dataset_serialization._store.sqlite import store_file
 from dataset_serialization._store.sqlite.store import SqliteStore, Writer
 from dataset_serialization._store.stored import Stored
 from dataset_serialization._tensorflow import runtime
 
 
-def convert(source: ClientSource, target: _files.Path, options: WriterOptions) -> None:
-    """Replaces what the store `target` holds, all or nothing. It may be the store that `source` reads."""
+def convert(source: ClientSource, target: _files.Path, options: WriterOptions, overwrite: bool = True) -> None:
+    """Copies `source` to the store `target`, all or nothing. With `overwrite`, that may be the one that it reads.
+
+    Raises:
+        FileExistsError: something is at `target`, and `overwrite` is false.
+    """
     if opening.names_a_folder(name := _files.as_text(target)):
-        return copying.publish(source, _urls.Location(name), True, functools.partial(rewritten, options=options))
+        return copying.publish(source, _urls.Location(name), overwrite, functools.partial(rewritten, options=options))
     path = os.path.realpath(target)
+    parent = os.path.dirname(path)
     if os.path.exists(path):
+        if not overwrite:
+            raise FileExistsError(errno.EEXIST, "The file exists. Pass --overwrite to replace it", name)
         return _fill(source, path, options)
-    # Under another name until it is whole. The next attempt takes over what a killed one left.
-    unfinished = f"{path}.unfinished"
+    if not os.path.isdir(parent):
+        raise FileNotFoundError(errno.ENOENT, "The folder for the store does not exist", name)
+    # In a temporary folder until it is whole. A later write in `parent` removes what a killed one left.
+    folder, remove_folder = _temporary.new_folder(source, parent)
     try:
-        _fill(source, unfinished, options)
-        os.replace(unfinished, path)
+        _fill(source, unfinished := os.path.join(folder, "store"), options)
+        if store_file.size_at(f"{unfinished}-wal"):
+            raise OSError(errno.EIO, "The new store could not be closed: the disk may be full or failing", name)
+        if not os.path.exists(path):  # Other programs would replay a deleted store's log into the new one.
+            store_file.remove(*(path + ending for ending in store_file.SIDE_FILE_ENDINGS))
+        _files.rename(unfinished, path, overwrite)
+        _files.sync_folder(parent)
     finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(unfinished)
+        remove_folder()
 
 
 def _fill(source: ClientSource, path: str, options: WriterOptions) -> None:
-    with contextlib.closing(SqliteStore(path, writable=True, create=True)) as store, store.flushing():
+    with contextlib.closing(SqliteStore(path, writable=True, create=True)) as store:
         # The read begins under the write's lock, so converting a store in place loses nobody's change.
         store.atomically(lambda writer: source.consistently(lambda: _copy(source, writer, options)))
         if store.storage_facts()["unused"]:

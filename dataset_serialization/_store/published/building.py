@@ -1,8 +1,8 @@
 """Builds a published store from a function. Workers write the shards, and only their receipts come back."""
 
-import collections
 import concurrent.futures
 import contextlib
+import functools
 import hashlib
 import itertools
 import pickle
@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from dataset_serialization import _urls
-from dataset_serialization._store import arguments
+from dataset_serialization._store import arguments, tasks
 from dataset_serialization._store.published import commit as commits
 from dataset_serialization._store.published import folder as folders
 from dataset_serialization._store.published import pages, records, shards
@@ -43,38 +43,38 @@ def build(
     max_pending: int,
     advance: Callable[[int], None],
 ) -> None:
-    folder = Folder(location)
-    listing = commits.prepare(folder, resume, "Pass resume=True to continue it, or delete it")
-    version = folder.root_bytes() if folders.ROOT in listing else None
-    base = None if version is None else PublishedStore(location, version)
-    with contextlib.closing(Commit(folder, base and base.spec_document())) as commit:
+    """Builds the clients that the folder lacks, and commits them together with those that it has."""
+    folder, listing = commits.prepare(location, resume, "Pass resume=True to continue it, or delete it")
+    base = None if folder.base is None else PublishedStore(location, folder.base)
+    with contextlib.closing(Commit(folder, base and base.spec_document())) as commit, commits.noticing_rivals(folder):
         if base is not None:
             commit.shard_sizes.update(base.shard_sizes())
             commit.ledger.add(base.index.scan(), {})
         for receipt in _earlier_receipts(folder, listing):
             commit.add(receipt)
-        tasks = _Tasks(folder, commit, encode, advance)
-        tasks.run(_missing(commit, client_ids, advance), executor, max_pending)
+        dealer = _Dealer(folder, commit, encode, advance)
+        dealer.run(_missing(commit, client_ids, advance), executor, max_pending)
         if base is None:
-            commit.finish(replaces=[None])
-        else:
+            commit.finish()
+        elif dealer.dealt or set(filter(folders.kind_of, listing)) != base.file_names():  # Or leave its readers be.
             rounds = ((run, n, base.pin_records(run, n)) for run in base.runs() for n in base.rounds(run))
-            commit.finish(base.metadata_bytes(), rounds, replaces=[version])
+            commit.finish(base.metadata_bytes(), rounds)
 
 
-def _receipt_name(data: bytes) -> str:
-    return folders.name_of(folders.RECEIPT, hashlib.sha256(data).digest()[: records.DIGEST_BYTES])
+def _receipt_name(folder: Folder, data: bytes) -> str:
+    """Returns a name that fits only this base, since a commit may remove the shards of every earlier build."""
+    return folders.name_of(folders.RECEIPT, hashlib.sha256(folder.salt + data).digest()[: records.DIGEST_BYTES])
 
 
 def _earlier_receipts(folder: Folder, listing: dict[str, int]) -> Iterator[Receipt]:
-    """Leaves out any that is damaged or has lost its shard, so that its clients are built again."""
+    """Yields the receipts of an unfinished build, but none that is damaged, has lost its shard or has another base."""
     names = commits.names_of(folders.RECEIPT, listing)
     for start in range(0, len(names), _READ_AT_ONCE):
         some = names[start : start + _READ_AT_ONCE]
         for name, data in zip(
             some, folder.at_once(lambda name: folder.exactly(name, 0, listing[name]), some), strict=True
         ):
-            if _receipt_name(data) == name:
+            if _receipt_name(folder, data) == name:
                 receipt = Receipt.decode(data)
                 if listing.get(folders.name_of(folders.SHARD, receipt.shard)) == receipt.size:
                     yield receipt
@@ -88,32 +88,32 @@ def _missing(commit: Commit, client_ids: Iterable[str], advance: Callable[[int],
             advance(1)
 
 
-class _Tasks:
-    """Deals out the clients in tasks whose size follows from the time and the bytes that the last ones took."""
+class _Dealer:
+    """Deals out the clients in tasks whose size follows from the time and the bytes that the last ones took.
+
+    Attributes:
+        dealt: the number of clients so far.
+    """
 
     def __init__(self, folder: Folder, commit: Commit, encode: Encode, advance: Callable[[int], None]) -> None:
         self._folder, self._commit, self._encode, self._advance = folder, commit, encode, advance
-        self._dealt = 0
+        self.dealt = 0
         self._most: int | None = None  # Unknown until a task has ended.
 
     def run(self, client_ids: Iterator[str], executor: concurrent.futures.Executor | None, max_pending: int) -> None:
-        pending: collections.deque[concurrent.futures.Future[_Done]] = collections.deque()
-        try:
-            while batch := list(itertools.islice(client_ids, max(1, min(self._dealt // _GROWTH, self._most or 1)))):
-                self._dealt += len(batch)
-                task = _Task(self._folder.location, batch, self._encode, self._commit.element_spec)
-                if executor is None:
-                    self._collect(task.run())
-                    continue
-                pending.append(executor.submit(_Task.run, task))
-                # The first task is waited for, since its client may set the spec.
-                while pending and (self._most is None or len(pending) >= max_pending or pending[0].done()):
-                    self._collect(pending.popleft().result())
-            while pending:
-                self._collect(pending.popleft().result())
-        finally:
-            for future in pending:
-                future.cancel()
+        if executor is None:
+            for task in self._tasks(client_ids):
+                self._collect(task())
+        else:  # The first task is waited for, since its client may set the spec.
+            tasks.run_in_order(
+                executor, self._tasks(client_ids), self._collect, lambda: max_pending if self._most else 1
+            )
+
+    def _tasks(self, client_ids: Iterator[str]) -> Iterator[Callable[[], _Done]]:
+        while batch := list(itertools.islice(client_ids, max(1, min(self.dealt // _GROWTH, self._most or 1)))):
+            self.dealt += len(batch)
+            packed_ids = pickle.dumps(batch)  # A fraction of the list's memory, while the task waits.
+            yield functools.partial(_write_clients, self._folder, packed_ids, self._encode, self._commit.element_spec)
 
     def _collect(self, done: _Done) -> None:
         clients = size = 0
@@ -125,34 +125,27 @@ class _Tasks:
         self._most = max(1, int(clients / share))
 
 
-class _Task:
-    """One object, so that an executor such as Dask's neither looks through the ids nor logs what they come with."""
+def _write_clients(folder: Folder, packed_ids: bytes, encode: Encode, element_spec: Any) -> _Done:
+    """Runs on a worker. A second run only writes more files, which the commit removes."""
+    receipts, seconds = [], 0.0
 
-    def __init__(self, location: _urls.Location, client_ids: list[str], encode: Encode, element_spec: Any) -> None:
-        self._location, self._encode, self._spec = location, encode, element_spec
-        self._client_ids = pickle.dumps(client_ids)  # A fraction of the list's memory, while the task waits.
+    def keep(filled: list[Receipt]) -> None:
+        for data in map(Receipt.encode, filled):
+            folder.write(_receipt_name(folder, data), [data], len(data))  # For a driver that resumes.
+            receipts.append(data)
 
-    def run(self) -> _Done:
-        """A second run only writes more files, which the commit removes."""
-        folder, receipts, seconds = Folder(self._location), [], 0.0
-
-        def keep(filled: list[Receipt]) -> None:
-            for data in map(Receipt.encode, filled):
-                folder.write(_receipt_name(data), [data])  # For a driver that resumes.
-                receipts.append(data)
-
-        with contextlib.closing(ShardWriter(folder, self._spec)) as writer:
-            try:
-                for client_id in pickle.loads(self._client_ids):
-                    started = time.monotonic()
-                    writer.element_spec, client = self._encode(client_id, writer.element_spec)
-                    with arguments.naming(client_id):
-                        filled = writer.add(client_id, client)
-                    seconds += time.monotonic() - started
-                    keep(filled)
-            except Exception:
-                with contextlib.suppress(OSError):
-                    keep(writer.flush())  # The clients before the one that failed need not be built again.
-                raise
-            keep(writer.flush())
-        return _Done(receipts, seconds)
+    with contextlib.closing(ShardWriter(folder, element_spec)) as writer:
+        try:
+            for client_id in pickle.loads(packed_ids):
+                started = time.monotonic()
+                writer.element_spec, client = encode(client_id, writer.element_spec)
+                with arguments.naming(client_id):
+                    filled = writer.add(client_id, client)
+                seconds += time.monotonic() - started
+                keep(filled)
+        except Exception:
+            with contextlib.suppress(OSError):
+                keep(writer.flush())  # The clients before the one that failed need not be built again.
+            raise
+        keep(writer.flush())
+    return _Done(receipts, seconds)

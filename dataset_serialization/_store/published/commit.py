@@ -2,13 +2,14 @@
 
 import contextlib
 import errno
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from dataset_serialization import _urls
 from dataset_serialization._errors import warn
 from dataset_serialization._store import arguments
+from dataset_serialization._store.published import election, records
 from dataset_serialization._store.published import folder as folders
-from dataset_serialization._store.published import records
 from dataset_serialization._store.published.folder import Folder
 from dataset_serialization._store.published.ledger import Ledger
 from dataset_serialization._store.published.pages import TreeWriter
@@ -19,8 +20,9 @@ from dataset_serialization._store.published.shards import NewFile, Receipt
 Rounds = Iterable[tuple[str, int, PinRecords]]
 
 
-def prepare(folder: Folder, may_exist: bool, remedy: str) -> dict[str, int]:
-    """Checks that a store may be written in the folder, makes the folder, and returns its listing."""
+def prepare(location: _urls.Location, may_exist: bool, remedy: str) -> tuple[Folder, dict[str, int]]:
+    """Checks that a store may be written there, and makes the folder. Returns it with its base, and its listing."""
+    folder = Folder(location)
     listing = folder.listing()
     others = sorted(name for name in listing if not folders.kind_of(name) and not name.startswith("."))
     if others and folders.ROOT not in listing:
@@ -30,7 +32,18 @@ def prepare(folder: Folder, may_exist: bool, remedy: str) -> dict[str, int]:
         held = "a store" if folders.ROOT in listing else "the work of an unfinished build_store"
         raise FileExistsError(errno.EEXIST, f"The folder holds {held}. {remedy}", folder.shown)
     folder.create()
-    return listing
+    return Folder(location, folder.root_bytes() if folders.ROOT in listing else None), listing
+
+
+@contextlib.contextmanager
+def noticing_rivals(folder: Folder) -> Iterator[None]:
+    """Names the cause when a writer's files vanish because another writer has won and removed them."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        if error.filename == folder.shown and folder.root_bytes() != folder.base:
+            raise election.lost(folder) from None
+        raise
 
 
 def names_of(kind: str, listing: Iterable[str]) -> list[str]:
@@ -61,33 +74,14 @@ class Commit:
         self.shard_sizes[receipt.shard] = receipt.size
         self.ledger.add(receipt.clients, receipt.graphs)
 
-    def finish(
-        self,
-        metadata: bytes = b"",
-        rounds: Rounds = (),
-        *,
-        replaces: Collection[bytes | None] | None,
-        removable: Collection[str] | None = None,
-    ) -> None:
+    def finish(self, metadata: bytes = b"", rounds: Rounds = ()) -> None:
         """Writes the index and the root, and then removes the files that the new store does not use.
 
-        Args:
-            replaces: the roots that may be there, where None among them stands for no store. None allows any.
-            removable: the only files that may go. By default any that a store's writer made.
+        Raises:
+            FileExistsError: another writer has changed the store since this one began. Its store stays.
         """
         root, sizes = self._write_index(metadata, rounds)
-        listing, version = self._folder.listing(), root.encode()
-        present = self._folder.root_bytes()
-        if replaces is not None and present != version and present not in replaces:
-            raise FileExistsError(errno.EEXIST, "Another writer has changed the store meanwhile", self._folder.shown)
-        if lost := [name for name, size in sizes.items() if listing.get(name) != size]:
-            raise RuntimeError(
-                f"The new store's files {arguments.some_of(lost)} are not in {self._folder.shown!r}, so it was not "
-                "committed. Every worker must reach the same folder, and only one job may write there at a time."
-            )
-        self._folder.write(folders.ROOT, [version])
-        unused = {name for name in listing if folders.kind_of(name) and name not in sizes}
-        unused &= unused if removable is None else set(removable)
+        unused = election.install(self._folder, root.encode(), sizes)
         receipts = names_of(folders.RECEIPT, unused)
         try:
             self._folder.remove(receipts)  # First, so that none outlives its shard.
@@ -97,7 +91,7 @@ class Commit:
 
     def _write_index(self, metadata: bytes, rounds: Rounds) -> tuple[Root, dict[str, int]]:
         """Returns the root, and the size of each file that it leads to."""
-        with contextlib.closing(NewFile()) as file:
+        with contextlib.closing(NewFile(self._folder)) as file:
 
             def append(value: Any) -> records.Extent:
                 return file.append([records.pack_document(value)])
@@ -114,7 +108,7 @@ class Commit:
             shards = {shard: self.shard_sizes[shard] for shard in sorted(used)}
             listed = {shard.hex(): size for shard, size in shards.items()}
             extents = append(self.element_spec), file.append([metadata]), append(runs), append(listed)
-            index = file.upload(self._folder, folders.INDEX)
+            index = file.upload(folders.INDEX)
         sizes = {folders.name_of(folders.SHARD, shard): size for shard, size in shards.items()}
         sizes[folders.name_of(folders.INDEX, index)] = file.size
         return Root(index, sum(sizes.values()), clients, height, top, *extents), sizes

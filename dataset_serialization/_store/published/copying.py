@@ -8,9 +8,7 @@ from dataset_serialization import _urls
 from dataset_serialization._progress import progress
 from dataset_serialization._store import arguments
 from dataset_serialization._store.published import commit as commits
-from dataset_serialization._store.published import folder as folders
 from dataset_serialization._store.published.commit import Commit
-from dataset_serialization._store.published.folder import Folder
 from dataset_serialization._store.published.pins import PinRecords
 from dataset_serialization._store.published.shards import Receipt, ShardWriter
 from dataset_serialization._store.source import ClientSource, Entry, Pin
@@ -21,9 +19,7 @@ Rewrite = Callable[[Stored], Stored]
 
 def publish(source: ClientSource, location: _urls.Location, overwrite: bool, rewrite: Rewrite) -> None:
     """Copies one state of `source`. Each client passes through `rewrite`, which must notice a damaged one."""
-    folder = Folder(location)
-    before = commits.prepare(folder, overwrite, "Pass overwrite=True to replace it")
-    folder.remove(commits.names_of(folders.RECEIPT, before))  # A later build would take them for its own.
+    folder, _ = commits.prepare(location, overwrite, "Pass overwrite=True to replace it")
 
     def copy() -> None:
         spec = source.spec_document()
@@ -41,10 +37,10 @@ def publish(source: ClientSource, location: _urls.Location, overwrite: bool, rew
             for receipt in writer.flush():
                 commit.add(receipt)
             rounds = _rounds(source, commit, _write_pinned(source, commit, writer, rewrite))
-            # Files that came meanwhile may be another writer's.
-            commit.finish(source.metadata_bytes(), rounds, replaces=None if overwrite else [None], removable=before)
+            commit.finish(source.metadata_bytes(), rounds)
 
-    source.consistently(copy)
+    with commits.noticing_rivals(folder):
+        source.consistently(copy)
 
 
 def _pins(source: ClientSource) -> Iterator[tuple[str, int, Pin]]:

@@ -1,15 +1,16 @@
 """The files of a published store: their names, and checked reads of their ranges."""
 
 import concurrent.futures
-import contextlib
 import errno
+import hashlib
+import os
 import re
 import time
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from dataset_serialization import _urls
+from dataset_serialization import _files, _urls
 from dataset_serialization._errors import SerializationError
 from dataset_serialization._files import Buffer
 from dataset_serialization._store.published import records, root
@@ -19,8 +20,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 ROOT = "store-root"
-SHARD, INDEX, RECEIPT, _PARTIAL = "shard", "index", "receipt", "partial"
-_OWN_NAME = re.compile(rf"({SHARD}|{INDEX}|{RECEIPT}|{_PARTIAL})-[0-9a-f]{{32}}")
+SHARD, INDEX, RECEIPT, COMMIT, _PARTIAL = "shard", "index", "receipt", "commit", "partial"
+_OWN_NAME = re.compile(rf"({SHARD}|{INDEX}|{RECEIPT}|{COMMIT}|{_PARTIAL})-[0-9a-f]{{32}}")
 _JOINED_BYTES = 8 * 2**20
 _TRUSTED_BYTES = 64 * 2**20  # Memory for more is taken only once the file is known to be that long.
 _SLOW_DISK_SECONDS = 0.002
@@ -42,30 +43,45 @@ def kind_of(name: str) -> str | None:
 
 
 class Folder:
-    def __init__(self, location: _urls.Location) -> None:
-        self.location = location
+    """The files at one location.
+
+    Attributes:
+        base: for a writer, the root that was there when it began, or None if there was no store.
+        salt: what a writer's files start with. It differs for each base, so a later writer never makes a file with a
+            name that an earlier one is about to remove.
+    """
+
+    def __init__(self, location: _urls.Location, base: bytes | None = None) -> None:
+        self.location, self.base = location, base
+        self.salt = b"" if base is None else hashlib.sha256(base).digest()[: records.DIGEST_BYTES]
         self.shown = location.shown
         path, mark, query = location.path.partition("?") if "://" in location.path else (location.path, "", "")
         self._prefix, self._query = path and path.rstrip("/") + "/", mark + query
 
-    def _path(self, name: str) -> str:
+    def __reduce__(self) -> Any:
+        return Folder, (self.location, self.base)
+
+    def path_of(self, name: str) -> str:
         return self._prefix + name + self._query
 
     def root_bytes(self) -> bytes | None:
+        """Returns the present root, never a cached one. None means that there is no store."""
         try:
-            data = self._range(ROOT, 0, root.MAX_BYTES)
+            data = self.location.retrying(lambda: self._range(ROOT, 0, root.MAX_BYTES))
             if not root.is_signed(data):  # Asked again by its size, so that a failed transfer does not pass for damage.
                 return self.exactly(ROOT, 0, min(self.size_of(ROOT), root.MAX_BYTES))
             return data
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except OSError as error:
-            if error.errno == errno.EINVAL and not self.size_of(ROOT):  # S3 refuses any range of an empty file.
+        except (PermissionError, ConnectionError):
+            raise
+        except OSError:
+            if not self.size_of(ROOT):  # A server refuses any range of an empty file.
                 return b""
             raise
 
     def size_of(self, name: str) -> int:
-        return self.location.size_of(self._path(name))
+        return self.location.size_of(self.path_of(name))
 
     def listing(self) -> dict[str, int]:
         """Returns the size of each thing in the folder. A folder that does not exist is empty."""
@@ -75,7 +91,7 @@ class Folder:
             return filesystem.ls(self.location.path, detail=True)
 
         try:
-            found = self.location.call(list_afresh)
+            found = self.location.read(list_afresh)
         except FileNotFoundError:
             return {}
         if any(item["name"] == self.location.path and item["type"] == "file" for item in found):
@@ -88,15 +104,25 @@ class Folder:
         if not self.location.is_object_store:  # There it would make a bucket.
             self.location.call(lambda filesystem: filesystem.makedirs(self.location.path, exist_ok=True))
 
-    def write(self, name: str, chunks: Iterable[Buffer]) -> None:
-        self.location.replace(self._path(name), chunks, self._path(name_of(_PARTIAL, uuid.uuid4().bytes)))
+    def sync(self) -> None:
+        """Puts the names of a local folder's files on the disk, and the folder's own."""
+        if self.location.is_local:
+            _files.sync_folder(self.location.path)
+            _files.sync_folder(os.path.dirname(self.location.path))
+
+    def write(self, name: str, chunks: Iterable[Buffer], size: int) -> None:
+        """Writes a file whose name comes from its bytes, so that one which is there already is as good."""
+        try:
+            self.location.replace(self.path_of(name), chunks, self.new_partial_path())
+        except FileExistsError:
+            if self.size_of(name) != size:
+                raise
+
+    def new_partial_path(self) -> str:
+        return self.path_of(name_of(_PARTIAL, uuid.uuid4().bytes))
 
     def remove(self, names: Sequence[str]) -> None:
-        def remove_one(name: str) -> None:
-            with contextlib.suppress(FileNotFoundError):
-                self.location.call(lambda filesystem: filesystem.rm_file(self._path(name)))
-
-        self.at_once(remove_one, names)
+        self.at_once(lambda name: self.location.remove(self.path_of(name)), names)
 
     def read(self, wanted: Sequence[tuple[str, Extent]]) -> list[bytes]:
         """Fetches extents of files at the same time, and neighbours in one request. The caller checks the bytes."""
@@ -118,6 +144,9 @@ class Folder:
             return b""
         if stop - start > _TRUSTED_BYTES or stop >= 2**62:
             self._check_reaches(name, stop)
+        return self.location.retrying(lambda: self._whole_range(name, start, stop))
+
+    def _whole_range(self, name: str, start: int, stop: int) -> bytes:
         try:
             data = self._range(name, start, stop)
         except (FileNotFoundError, PermissionError, ConnectionError):
@@ -137,9 +166,10 @@ class Folder:
             raise records.damaged(f"its file {name} is cut short")
 
     def _range(self, name: str, start: int, stop: int) -> bytes:
-        path = self._path(name)
+        path = self.path_of(name)
         if not self.location.is_plain_disk:
-            return bytes(self.location.call(lambda filesystem: filesystem.cat_file(path, start=start, end=stop)))
+            call = self.location.call if name == ROOT else self.location.call_cache  # Only the root ever changes.
+            return bytes(call(lambda filesystem: filesystem.cat_file(path, start=start, end=stop)))
         with open(path, "rb") as file:  # Several times quicker than through fsspec.
             file.seek(start)
             return file.read(stop - start)

@@ -1,5 +1,7 @@
 """The clients that a writer has so far. They wait in a temporary database, so that memory does not grow with them."""
 
+import contextlib
+import errno
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -18,28 +20,45 @@ _ADD_GRAPH = "INSERT INTO graphs VALUES (?, ?) ON CONFLICT (digest) DO UPDATE SE
 _CLIENTS = "SELECT id, record, place FROM clients LEFT JOIN graphs ON digest = graph"
 
 
+@contextlib.contextmanager
+def _on_the_temporary_disk() -> Iterator[None]:
+    """Reports SQLite's errors as the disk's, since nothing else can go wrong in a private database."""
+    try:
+        yield
+    except sqlite3.Error as error:
+        number = errno.ENOSPC if "full" in str(error) else errno.EIO
+        problem = f"The temporary disk is full or failing ({error}). Free some space, or set TMPDIR to another disk."
+        raise OSError(number, problem) from error
+
+
 class Ledger:
     """Ids are encoded. All clients with one graph point to one copy of it, so that a reader fetches it once."""
 
+    @_on_the_temporary_disk()
     def __init__(self) -> None:
         self._database = sqlite3.connect("")  # A file that has no name, and goes when the process does.
         self._database.executescript(_TABLES)
 
+    @_on_the_temporary_disk()
     def reserve(self, client_id: bytes) -> bool:
         """Notes that the client is being built. Returns False if it was added or reserved before."""
         return bool(self._database.execute("INSERT OR IGNORE INTO clients (id) VALUES (?)", [client_id]).rowcount)
 
+    @_on_the_temporary_disk()
     def add(self, clients: Iterable[tuple[bytes, bytes]], graphs: Mapping[bytes, bytes]) -> None:
         """Takes what a receipt holds. A client that was added before stays as it was."""
         rows = ((client_id, record, graphs.get(records.graph_place(record))) for client_id, record in clients)
         self._database.executemany(_ADD_CLIENT, rows)
         self._database.executemany(_ADD_GRAPH, ((digest, place) for place, digest in graphs.items()))
 
+    @_on_the_temporary_disk()
     def record_of(self, client_id: bytes) -> bytes:
         return _client(*self._database.execute(f"{_CLIENTS} WHERE id = ?", [client_id]).fetchone())[1]
 
     def in_order(self) -> Iterator[tuple[bytes, bytes]]:
-        return (_client(*row) for row in self._database.execute(f"{_CLIENTS} ORDER BY id"))
+        with _on_the_temporary_disk():
+            for row in self._database.execute(f"{_CLIENTS} ORDER BY id"):
+                yield _client(*row)
 
     def close(self) -> None:
         self._database.close()

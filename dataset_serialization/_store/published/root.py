@@ -8,7 +8,7 @@ from dataset_serialization._errors import SerializationError, parsing
 from dataset_serialization._store.published import records
 from dataset_serialization._store.published.records import Extent
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 2**16
 _EXTENTS = ("top", "element_spec", "metadata", "rounds", "shards")
 _NUMBERS = ("size", "clients", "height")
@@ -33,9 +33,10 @@ class Root:
     metadata: Extent
     rounds: Extent
     shards: Extent
+    format_version: int = FORMAT_VERSION
 
     def encode(self) -> bytes:
-        fields = {"format_version": FORMAT_VERSION, "index": self.index.hex()}
+        fields = {"format_version": self.format_version, "index": self.index.hex()}
         fields |= {name: getattr(self, name) for name in _NUMBERS}
         fields |= {name: getattr(self, name).packed().hex() for name in _EXTENTS}
         return signed(json.dumps(fields).encode())
@@ -61,4 +62,5 @@ def parse(data: bytes) -> Root:
             )
         numbers = (records.whole_number(fields[name]) for name in _NUMBERS)
         extents = (Extent.from_hex(fields[name]) for name in _EXTENTS)
-        return Root(records.from_hex(fields["index"], records.DIGEST_BYTES), *numbers, *extents)  # type: ignore[arg-type]
+        index = records.from_hex(fields["index"], records.DIGEST_BYTES)
+        return dataclasses.replace(Root(index, *numbers, *extents), format_version=version)  # type: ignore[arg-type]

@@ -28,10 +28,12 @@ _CLIENT = struct.Struct(f"<{records.RECORD_BYTES}sL")  # In a receipt: a record,
 class NewFile:
     """It waits on the local disk, since its name is the digest of its bytes. So a name never gets other bytes."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         self._digest = hashlib.sha256()
         self.size = 0
+        self.append([folder.salt])
 
     def append(self, chunks: Iterable[Buffer]) -> Extent:
         """After a failure, the bytes that were written stay, and nothing points to them."""
@@ -42,11 +44,12 @@ class NewFile:
             self.size += len(chunk)
         return Extent(start, self.size - start, checker.result())
 
-    def upload(self, folder: Folder, kind: str) -> bytes:
-        """Returns the digest."""
+    def upload(self, kind: str) -> bytes:
+        """Writes the file to the folder, and returns its digest."""
         digest = self._digest.digest()[:DIGEST_BYTES]
         self._spool.seek(0)
-        folder.write(folders.name_of(kind, digest), iter(lambda: self._spool.read(_files.CHUNK_BYTES), b""))
+        chunks = iter(lambda: self._spool.read(_files.CHUNK_BYTES), b"")
+        self._folder.write(folders.name_of(kind, digest), chunks, self.size)
         return digest
 
     def close(self) -> None:
@@ -106,7 +109,7 @@ class ShardWriter:
     def add(self, client_id: str, client: Stored) -> list[Receipt]:
         """Returns the receipt of the shard that it filled, if any."""
         encoded = pages.check_id(arguments.encode(client_id))
-        file = self._file = self._file or NewFile()
+        file = self._file = self._file or NewFile(self._folder)
         if client.graph != self._last_graph[0]:
             self._last_graph = client.graph, hashlib.sha256(client.graph).digest() if client.graph else None
         graph = self._last_graph[1]
@@ -122,7 +125,7 @@ class ShardWriter:
         try:
             if self._file is None or not self._clients:
                 return []
-            shard = self._file.upload(self._folder, folders.SHARD)
+            shard = self._file.upload(folders.SHARD)
             places = {graph: shard + extent.packed() for graph, extent in self._graphs.items()}
             clients = [
                 (client_id, records.record(shard + data.packed(), places[graph] if graph else NO_GRAPH, facts))

@@ -187,8 +187,12 @@ class PublishedStore(ClientSource):
 
         return self._document(self._root.shards, parse)
 
+    def file_names(self) -> set[str]:
+        """Returns the files that this version uses, but for its root."""
+        return {self._index_name, *(folders.name_of(folders.SHARD, digest) for digest in self.shard_sizes())}
+
     def storage_facts(self) -> dict[str, int]:
-        return {"format_version": root.FORMAT_VERSION, "size": self._root.size + len(self._version), "unused": 0}
+        return {"format_version": self._root.format_version, "size": self._root.size + len(self._version), "unused": 0}
 
     def check_structure(self) -> None:
         """Reads each file whole, so that bytes which nothing points to are checked too."""

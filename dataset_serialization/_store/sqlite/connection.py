@@ -24,6 +24,7 @@ class Connection:
         self.version = 0
         self.process = os.getpid()
         self.is_open = True
+        self._timeout = timeout
         try:
             self.sqlite = sqlite3.connect(uri, timeout, isolation_level=None, check_same_thread=False, uri=True)
         except sqlite3.Error as error:
@@ -59,6 +60,13 @@ class Connection:
         rows = self.run(statement, *parameters)
         return rows[0][0] if rows else None
 
+    def set_timeout(self, seconds: float) -> None:
+        """Sets how long SQLite waits for a lock."""
+        if seconds != self._timeout:
+            self._timeout = -1  # Unknown, if the next line is interrupted.
+            self.run(f"PRAGMA busy_timeout = {int(seconds * 1000)}")
+            self._timeout = seconds
+
     @property
     def in_transaction(self) -> bool:
         return self.is_open and self.process == os.getpid() and self.sqlite.in_transaction
@@ -84,11 +92,17 @@ def forked_while_in_use(name: str) -> RuntimeError:
     )
 
 
+def held_by_another_writer(name: str) -> OSError:
+    return OSError(*_SYSTEM_FAILURES["database is locked"], name)
+
+
 # By SQLite's fixed text for each result code, since Python 3.10 does not give the code.
 _SYSTEM_FAILURES = {
     "database or disk is full": (errno.ENOSPC, "The disk is full, so the change was not made. Free some space"),
     "disk I/O error": (errno.EIO, "Disk I/O error: the disk may be full, over a quota, or failing"),
     "database is locked": (errno.ETIMEDOUT, "Another writer holds the store. Try again, or raise timeout="),
+    "database table is locked": (errno.EBUSY, "A table of the store is in use by an unfinished call"),
+    "interrupted": (errno.EINTR, "The call was interrupted"),
     "locking protocol": (errno.ETIMEDOUT, "The store's locks kept changing hands. Try again"),
     "attempt to write a readonly database": (errno.EACCES, "The store or its folder cannot be written"),
     "access permission denied": (errno.EACCES, "The store cannot be locked"),
@@ -101,9 +115,12 @@ _SYSTEM_FAILURES = {
 
 
 def _explained(error: Exception, name: str) -> Exception:
+    """Returns the package's error for SQLite's. Its statements are fixed, so one that fails otherwise met damage."""
     cause = str(error)
     if cause in _SYSTEM_FAILURES:
         return OSError(*_SYSTEM_FAILURES[cause], name)  # OSError picks the subclass for the number.
+    if isinstance(error, sqlite3.ProgrammingError) and "closed" in cause:
+        return ValueError(f"The store {name!r} is closed.")
     if cause == "file is not a database":
         return CorruptDataError(f"{name!r} {NOT_SQLITE}")
     if cause == "string or blob too big":

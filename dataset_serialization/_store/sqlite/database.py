@@ -1,92 +1,120 @@
-"""A store's file: opening it, and transactions from any thread."""
+"""An open store's transactions, from any thread."""
 
 import contextlib
 import errno
 import os
 import pathlib
-import stat
 import threading
 import time
 import weakref
-from typing import Any
+from collections.abc import Callable
 
 from dataset_serialization import _files
 from dataset_serialization._errors import CorruptDataError, warn
-from dataset_serialization._store.sqlite import journal, schema
+from dataset_serialization._store.sqlite import schema, store_file
+from dataset_serialization._store.sqlite import session as sessions
 from dataset_serialization._store.sqlite.connection import NOT_SQLITE, Connection
-from dataset_serialization._store.sqlite.lending import Lender, T, Work
+from dataset_serialization._store.sqlite.lending import Lender, T
+from dataset_serialization._store.sqlite.session import Session
 
 DEFAULT_TIMEOUT = 60.0
 _LONGEST_TIMEOUT = 2_000_000  # SQLite counts milliseconds in 32 bits.
 _RETRY_SECONDS = 0.02
+
+Work = Callable[[Connection], T]
 
 
 class Database:
     """Lends a connection to each transaction, so that one thread's long write does not stop another's read.
 
     A transaction is a function and not a `with` block, since an interrupt can land inside a context manager's own
-    code and skip its exit. Never open the file in any other way: closing any descriptor of a file drops all the
-    process's locks on it.
+    code and skip its exit.
     """
 
     def __init__(
         self, path: _files.Path, *, writable: bool = False, create: bool = False, timeout: float = DEFAULT_TIMEOUT
     ) -> None:
-        self.path = _checked_path(_files.as_text(path), writable, create)
         self.writable = writable
         self.timeout = min(timeout, _LONGEST_TIMEOUT)
-        self._lender = Lender(self.path, self.timeout)
-        self._current: dict[int, Connection] = {}  # By thread.
+        self._file = store_file.StoreFile(_files.as_text(path), writable, create, self.timeout)
+        self.path = self._file.path
+        self._lender = Lender(self._file)
+        self._current: dict[int, Session] = {}  # By thread.
+        self.close = weakref.finalize(self, self._lender.close)
         try:
             if create:
-                self._lender.create_if_empty()
-            self._lender.lend(schema.check, self._lender.begin_reading)
+                self._lender.lend(Session.create_if_empty)
+            self.read(schema.check, is_brief=True)
         except BaseException:
-            self._lender.pool.close_idle()
+            self.close.detach()
+            self._lender.close(tidy=False)
             raise
-        self.close = weakref.finalize(self, self._lender.close)
 
-    def read(self, work: Work[T]) -> T:
-        """Shows `work` one state of the store. Inside this thread's `write`, that has the changes so far."""
+    def read(self, work: Work[T], is_brief: bool = False) -> T:
+        """Shows `work` one state of the store. Inside this thread's `write`, that has the changes so far.
+
+        `is_brief` is for a few quick statements, which then never keep the log from being folded.
+        """
         self.check_open()
         if current := self._in_progress():
-            return work(current)
-        return self._lender.lend(lambda connection: self._as_current(connection, work), self._lender.begin_reading)
+            return work(current.connection)
 
-    def query_if_ready(self, statement: str, *parameters: Any) -> list[Any]:
-        """Runs one query of the newest format with no transaction around it. No rows may mean: use `read`."""
-        if self._current or not self.close.alive or not (connection := self._lender.pool.take()):
-            return []
-        try:
-            return connection.run(statement, *parameters) if connection.version == schema.FORMAT_VERSION else []
-        except PermissionError:
-            return []
-        finally:
-            self._lender.pool.idle.append(connection)
-
-    def write(self, work: Work[T]) -> T:
-        """Makes all of the changes of `work`, or none. A store of an earlier format is migrated with them."""
-        self.check_writable()
-        if current := self._in_progress():
-            return _nested(current, work)
-
-        def transaction(connection: Connection) -> T:
-            schema.migrate(connection)
-            result = self._as_current(connection, work)
-            connection.run("COMMIT")
+        def transaction(session: Session) -> T:
+            session.begin_reading(is_brief)
+            try:
+                result = self._as_current(session, work)
+            except CorruptDataError:
+                session.check_read()  # It may know a better reason.
+                raise
+            session.check_read()
             return result
 
-        if journal.log_is_long(self.path):
+        return self._lender.lend(transaction)
+
+    def write(self, work: Work[T], sync: bool = True) -> T:
+        """Makes all of the changes of `work`, or none. A store of an earlier format is migrated with them.
+
+        Without `sync`, the changes survive a kill, and survive a power cut only after the next call of `sync`.
+        """
+        self.check_writable()
+        if current := self._in_progress():
+            if not current.is_writing:
+                raise ValueError("A store cannot be changed in the middle of one of its own reading calls.")
+            return _nested(current.connection, work)
+
+        def transaction(session: Session) -> T:
+            session.begin_writing(self.timeout, sync)
+            self._lender.last_writer = os.getpid()
+            schema.migrate(session.connection)
+            result = self._as_current(session, work)
+            session.commit()
+            return result
+
+        if store_file.size_at(self._file.log_path) > sessions.LOG_BYTES:
             self._lender.fold_log(self.timeout)
-        return self._lender.lend(transaction, self._lender.begin_writing)
+        return self._lender.lend(transaction)
+
+    def sync(self) -> None:
+        """Puts the writes that were made without `sync` on the disk."""
+
+        def sync_log(session: Session) -> None:
+            session.begin_reading(is_brief=True)
+            session.sync_log()
+
+        self._lender.lend(sync_log)
 
     def vacuum(self, wait: bool = True) -> None:
-        """Without `wait`, a reader at work only delays the shrinking."""
+        """Gives back unused space. Without `wait`, a reader at work only delays the shrinking."""
         self.check_writable()
         if self._in_progress():
             raise ValueError("A store cannot be compacted in the middle of an update.")
+
+        def rebuild(session: Session) -> None:
+            session.begin_writing(self.timeout)
+            session.vacuum()
+
         self.write(lambda connection: None)
-        self._lender.lend(lambda connection: connection.run("VACUUM"))
+        self._lender.lend(rebuild)
         deadline = time.monotonic() + self.timeout
         while not self._lender.fold_log(self.timeout):
             if not wait:
@@ -97,7 +125,14 @@ class Database:
                     "connection is in the middle of a read. Call compact() again when that has finished."
                 )
             time.sleep(_RETRY_SECONDS)
-        self._lender.lend(lambda connection: journal.cut_folded_log(connection, self.timeout))
+        self._lender.lend(self._cut_folded_log)
+
+    def _cut_folded_log(self, session: Session) -> None:
+        """Shortens the log's file, which SQLite does at the first write after all of the log was folded."""
+        session.begin_writing(self.timeout)
+        session.connection.run("PRAGMA journal_size_limit = 0")
+        session.commit()  # It writes the log's new mark.
+        session.connection.run(f"PRAGMA journal_size_limit = {sessions.LOG_BYTES}")
 
     def check_open(self) -> None:
         if not self.close.alive:
@@ -108,15 +143,15 @@ class Database:
         if not self.writable:
             raise PermissionError(f"The store {self.path!r} is open read-only. Open it with mode 'a' to change it.")
 
-    def _in_progress(self) -> Connection | None:
+    def _in_progress(self) -> Session | None:
         return self._current.get(threading.get_ident())
 
-    def _as_current(self, connection: Connection, work: Work[T]) -> T:
+    def _as_current(self, session: Session, work: Work[T]) -> T:
         thread = threading.get_ident()
         try:
             try:
-                self._current[thread] = connection
-                return work(connection)
+                self._current[thread] = session
+                return work(session.connection)
             finally:
                 self._current.pop(thread, None)
         finally:  # Again, in case an interrupt cut the first short.
@@ -152,31 +187,3 @@ def is_sqlite_file(path: _files.Path) -> bool:
     except CorruptDataError as error:
         return NOT_SQLITE not in str(error)
     return True
-
-
-def _checked_path(given: str, writable: bool, create: bool) -> str:
-    path = os.path.realpath(given)
-    folder = os.path.dirname(path)
-    mode = _mode_of(path)
-    if mode is None:
-        if not create:
-            raise FileNotFoundError(errno.ENOENT, "No such store. Mode 'a' or 'w' creates one", given)
-        if not stat.S_ISDIR(_mode_of(folder) or 0):
-            raise FileNotFoundError(errno.ENOENT, "The folder for the store does not exist", given)
-    elif stat.S_ISDIR(mode):
-        raise IsADirectoryError(errno.EISDIR, "A store is one file, but this is a folder", given)
-    elif not stat.S_ISREG(mode):
-        raise OSError(errno.EINVAL, "A store is a regular file, but this is a device or a pipe", given)
-    elif not os.access(path, os.R_OK | (os.W_OK if writable else 0)):
-        raise PermissionError(errno.EACCES, f"The store cannot be {'written' if writable else 'read'}", given)
-    if writable and not os.access(folder, os.W_OK):
-        raise PermissionError(errno.EACCES, "The store's folder is read-only, so only mode 'r' opens it", given)
-    return path
-
-
-def _mode_of(path: str) -> int | None:
-    """Unlike `os.path.exists`, it does not take a failing disk for a missing file."""
-    try:
-        return os.stat(path).st_mode
-    except (FileNotFoundError, NotADirectoryError):
-        return None

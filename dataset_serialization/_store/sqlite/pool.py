@@ -1,4 +1,4 @@
-"""The open connections to each store, and what becomes of them when the process forks.
+"""The open sessions of each store, and what becomes of them when the process forks.
 
 SQLite keeps one record of a file's locks for all of a process's connections. A child inherits the record but not the
 locks, so even its own new connections would lose writes. Hence the parent closes its connections before a fork.
@@ -9,48 +9,54 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
 
-from dataset_serialization._store.sqlite.connection import Connection, forked_while_in_use
+from dataset_serialization._store.sqlite.connection import forked_while_in_use
+from dataset_serialization._store.sqlite.locks import Identity
+from dataset_serialization._store.sqlite.session import Session
+from dataset_serialization._store.sqlite.store_file import StoreFile
 
 _FORK_WAIT_SECONDS = 1.0
 _POLL_SECONDS = 0.001
 
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 _opening = threading.RLock()  # A fork holds it.
-_inherited_paths: set[str] = set()
+_inherited_files: set[Identity] = set()
 
 
 class Pool:
-    """Attributes: idle: the connections that no thread is using."""
+    """The sessions of one open store.
 
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self.idle: list[Connection] = []
-        self._opened: weakref.WeakSet[Connection] = weakref.WeakSet()
+    Attributes:
+        idle: those that no thread is using.
+    """
+
+    def __init__(self, file: StoreFile) -> None:
+        self.file = file
+        self.idle: list[Session] = []
+        self._opened: weakref.WeakSet[Session] = weakref.WeakSet()
         with _opening:
             _pools.add(self)
 
-    def open(self, connect: Callable[[], Connection]) -> Connection:
-        if self.path in _inherited_paths:
-            raise forked_while_in_use(self.path)
+    def open(self) -> Session:
+        if self.file.identity in _inherited_files:
+            raise forked_while_in_use(self.file.path)
         with _opening:
-            connection = connect()
-            self._opened.add(connection)
-        return connection
+            session = Session(self.file)
+            self._opened.add(session)
+        return session
 
-    def take(self) -> Connection | None:
+    def take(self) -> Session | None:
         try:
             return self.idle.pop()
         except IndexError:
             return None
 
-    def close_idle(self) -> None:
-        while connection := self.take():
-            connection.close()
+    def close_idle(self, tidy: bool = True) -> None:
+        while session := self.take():
+            session.close(tidy)
 
-    def still_open(self) -> list[Connection]:
-        return [connection for connection in self._opened if connection.is_open]
+    def still_open(self) -> list[Session]:
+        return [session for session in self._opened if session.is_open]
 
 
 def _before_fork() -> None:
@@ -65,14 +71,13 @@ def _before_fork() -> None:
 
 def _in_child() -> None:
     for pool in _pools:
-        for connection in pool.still_open():
-            connection.is_open = False
-            # Never freed, since freeing it would end the parent's transaction in their shared memory.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection.sqlite))
-            _inherited_paths.add(pool.path)
+        for session in pool.still_open():
+            session.is_open = False
+            _inherited_files.add(pool.file.identity)
+            if session.opened:  # Never freed, since that would end the parent's transaction in their shared memory.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(session.opened.sqlite))
         pool.idle.clear()
     _opening.release()
 
 
-if hasattr(os, "register_at_fork"):  # Windows has no fork.
-    os.register_at_fork(before=_before_fork, after_in_parent=_opening.release, after_in_child=_in_child)
+os.register_at_fork(before=_before_fork, after_in_parent=_opening.release, after_in_child=_in_child)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import secrets
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from dataset_serialization import _files
 from dataset_serialization._errors import CorruptDataError, parsing
 from dataset_serialization._store import arguments
 from dataset_serialization._store.source import ClientSource, Entry, Pin, T
-from dataset_serialization._store.sqlite import clients, contents, journal, rounds, schema
+from dataset_serialization._store.sqlite import clients, contents, rounds, schema
 from dataset_serialization._store.sqlite.connection import Connection
 from dataset_serialization._store.sqlite.database import DEFAULT_TIMEOUT, Database
 from dataset_serialization._store.stored import Stored
@@ -38,11 +39,16 @@ class SqliteStore(ClientSource):
     def count(self) -> int:
         return self.database.read(clients.count)
 
+    def ids_version(self) -> Any:
+        """Returns the mark that the last deletion left, and the number of clients, which every addition raises."""
+        query = "SELECT value FROM properties WHERE name = 'last_deletion'"
+        return self.database.read(lambda connection: (connection.value(query), clients.count(connection)))
+
     def scan(self) -> Iterable[Entry]:
         return self.database.read(clients.Listing)
 
     def find(self, client_ids: Sequence[str]) -> list[Entry]:
-        return self.database.read(lambda connection: clients.find(connection, client_ids))
+        return self.database.read(lambda connection: clients.find(connection, client_ids), len(client_ids) == 1)
 
     def ids_at(self, positions: Sequence[int]) -> list[str]:
         return self.database.read(lambda connection: clients.ids_at(connection, positions))
@@ -63,7 +69,12 @@ class SqliteStore(ClientSource):
         )
 
     def read(self, client_id: str) -> Stored:
-        for graph_id, data, *facts in self.database.query_if_ready(_SMALL_CLIENT, arguments.encode(client_id)):
+        key = arguments.encode(client_id)
+
+        def small_client(connection: Connection) -> list[Any]:
+            return connection.run(_SMALL_CLIENT, key) if connection.version > 1 else []
+
+        for graph_id, data, *facts in self.database.read(small_client, is_brief=True):
             if (graph := self._graphs.get(graph_id)) and type(data) is bytes and type(facts[0]) is int:
                 return Stored(graph, data, contents.facts(facts))
         return super().read(client_id)
@@ -118,13 +129,15 @@ class SqliteStore(ClientSource):
     def consistently(self, work: Callable[[], T]) -> T:
         return self.database.read(lambda connection: work())
 
-    def atomically(self, work: Callable[["Writer"], T]) -> T:
-        """Makes all of the changes of `work`, or none. Reads in this thread show them meanwhile."""
-        return self.database.write(lambda connection: work(Writer(connection)))
+    def atomically(self, work: Callable[["Writer"], T], sync: bool = True) -> T:
+        """Makes all of the changes of `work`, or none. Reads in this thread show them meanwhile.
+
+        A caller that passes `sync=False` for a run of changes ends it with `database.sync`.
+        """
+        return self.database.write(lambda connection: work(Writer(connection)), sync)
 
     def flushing(self) -> contextlib.AbstractContextManager[None]:
-        """Speeds up a long run of writes."""
-        return journal.flushing_log(self.location)
+        return contextlib.nullcontext()
 
 
 class Writer:
@@ -157,6 +170,11 @@ class Writer:
 
     def delete(self, client_id: str) -> None:
         clients.delete(self._connection, client_id)
+        self._mark_deletion()
+
+    def _mark_deletion(self) -> None:
+        """Tells the subsets that remember their clients to look again. A counter could repeat after a rollback."""
+        self._connection.run("REPLACE INTO properties VALUES ('last_deletion', ?)", secrets.token_hex(8))
 
     def set_spec(self, document: Any) -> None:
         self._connection.run("REPLACE INTO properties VALUES ('element_spec', ?)", json.dumps(document))
@@ -182,3 +200,4 @@ class Writer:
 
     def erase(self) -> None:
         schema.erase(self._connection)
+        self._mark_deletion()
