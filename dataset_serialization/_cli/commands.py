@@ -116,11 +116,12 @@ def _diff(first: str, second: str) -> list[str]:
 def _convert(
     source: str, target: str, *, compression: str, saved_compression: str | None, overwrite: bool, policy: Policy
 ) -> list[str]:
+    """Writes a store, a `Dataset.save` folder or a blob in today's format."""
     packing, is_store = None if compression == "none" else compression, stores.is_store(source)
     if not overwrite and _holds_something(target, for_store=is_store):
         raise FileExistsError(f"{target} exists. Pass --overwrite to replace it.")
     if is_store:
-        stores.convert(source, target, packing)
+        stores.convert(source, target, packing, overwrite)
         return []
     if tf.io.gfile.isdir(source):
         if not tf.io.gfile.exists(tf.io.gfile.join(source, "dataset_spec.pb")):
@@ -134,7 +135,8 @@ def _convert(
         return []
     with _files.open_for_reading(source) as file:
         if manifest.NAME in Archive(file).members:
-            _files.write_atomically(target, _conversion.converted(_mapped_if_local(source, file), packing))
+            chunks = _conversion.converted(_mapped_if_local(source, file), packing)
+            _files.write_atomically(target, chunks, overwrite=overwrite)
         else:
             _writer.save_dataset(_reader.read_dataset(file, allow=policy), target, compression=packing)
     return []

@@ -95,10 +95,10 @@ def client(path: _files.Path, client_id: str, policy: Policy) -> tf.data.Dataset
         return Loader(policy, stand_ins=True).load(client_id, source.read(client_id))
 
 
-def convert(path: _files.Path, target: _files.Path, compression: str | None) -> None:
-    """Writes the store's clients and pinned rounds in today's format. `target` may be the store itself."""
+def convert(path: _files.Path, target: _files.Path, compression: str | None, overwrite: bool = True) -> None:
+    """Writes the store's clients and pinned rounds in today's format. With `overwrite`, `target` may be itself."""
     with contextlib.closing(opening.open_source(path)) as source:
-        conversion.convert(source, target, _options.WriterOptions(None, compression=compression))
+        conversion.convert(source, target, _options.WriterOptions(None, compression=compression), overwrite)
 
 
 def _histogram(counts: dict[int, int]) -> list[dict[str, int]]:
