@@ -90,6 +90,24 @@ class CheckpointTest(support.TestCase):
         size = sum(path.stat().st_size for path in folder.glob("state*"))
         self.assertLess(size, 2**20)  # One block of rows, of 16 MB.
 
+    @parameterized.product(batched=[False, True], mmap=[False, True])
+    def test_checkpoint_of_other_options_is_refused(self, batched, mmap):
+        folder, rows = self.folder(), large_rows(40).shuffle(9).repeat()
+        ds.save_dataset(rows.batch(2) if batched else rows, folder / "blob.zip")
+        options = {"seed": 1, "shard": (0, 2), "skip": 1, "mmap": mmap}
+
+        def checkpoint(**changes):
+            dataset = ds.load_dataset(folder / "blob.zip", **options | changes)
+            return tf.train.Checkpoint(iterator=iter(dataset.take(900).prefetch(1)))
+
+        written = checkpoint()
+        next(written.iterator)
+        path = written.write(str(folder / "state"))
+        checkpoint().read(path)
+        for changes in {"seed": 2}, {"shard": (0, 3)}, {"shard": (1, 2)}, {"shard": None}, {"skip": 2}:
+            with self.assertRaises(tf.errors.OpError):
+                checkpoint(**changes).read(path)
+
     def test_state_outside_the_iterator_is_refused(self):
         calls = tf.Variable(0)
         blob = support.write(D.range(5).map(lambda _: calls.assign_add(1)).shuffle(2).repeat())

@@ -51,6 +51,44 @@ def sampled(number):
     return tf.random.log_uniform_candidate_sampler([[number]], 1, 5, True, 10**6)[0]
 
 
+def resized_and_sometimes_jittered(image):
+    image = tf.image.resize(image, [2, 2])
+    branches = [lambda: tf.image.random_brightness(image, 0.1), lambda: image + tf.random.normal([3]), lambda: image]
+    return tf.cond(coin(), branches[0], lambda: tf.switch_case(tf.cast(draw() % 3, tf.int32), branches))
+
+
+def coin(*_):
+    return tf.random.uniform([], seed=1) < 0.6
+
+
+@tf.function(jit_compile=True)
+def compiled(number):
+    """XLA ignores seeds, so the two draws differ."""
+    twice = [tf.random.uniform([], 0, 2**40, tf.int64, seed=1) for _ in range(2)]
+    return twice, in_loop(number), tf.random.shuffle(tf.stack([draw(), draw(), draw()]))
+
+
+def with_int32_labels():
+    rows = D.from_tensor_slices((np.arange(9), np.arange(9, dtype=np.int32))).filter(lambda _, label: label > 1)
+    return rows.map(lambda number, label: (noisy(number), label)).repeat().batch(4)
+
+
+def cut_permutation(cut):
+    return lambda: D.range(30).batch(30).flat_map(lambda rows: D.from_tensor_slices(cut(rows)))
+
+
+def looked_up(count):
+    def epoch(_):
+        order = tf.random.shuffle(tf.range(30, dtype=tf.int64), seed=1)
+        return D.range(count).map(lambda position: tf.gather(order, position))
+
+    return D.range(1).flat_map(epoch)
+
+
+def ranks():
+    return tf.random.uniform([30], seed=1)
+
+
 called = tf.function(draw)
 # Every number in one pass of these differs from all others, unless the name is in `WITH_REPEATS`.
 RANDOM = {
@@ -83,8 +121,14 @@ RANDOM = {
     "keras": with_keras_layers,
     "fused_shuffle": fused_shuffle,
     "no_stateless_twin": lambda: D.range(6).map(sampled, 2),
+    "branch_with_known_shapes": lambda: images().map(resized_and_sometimes_jittered),
+    "compiled": lambda: D.range(4).map(lambda number: tf.concat(compiled(number), 0)),
+    "int32_labels": with_int32_labels,
+    "endless_interleave": lambda: D.range(3).repeat().interleave(lambda _: D.range(3).shuffle(3).map(noisy), 2),
+    "whole_permutation": cut_permutation(lambda rows: tf.gather(rows, tf.argsort(ranks()))),
+    "whole_permutation_looked_up": lambda: looked_up(30),
 }
-WITH_REPEATS = {"keras", "generator", "fused_shuffle", "no_stateless_twin"}
+WITH_REPEATS = {"keras", "generator", "fused_shuffle", "no_stateless_twin", "branch_with_known_shapes", "int32_labels"}
 
 
 class ReplayTest(support.TestCase):
@@ -144,10 +188,6 @@ class ReplayTest(support.TestCase):
             load(D.range(3).map(lambda _: tf.timestamp()), seed=1)
 
 
-def coin(*_):
-    return tf.random.uniform([], seed=1) < 0.6
-
-
 SPLITS = {
     "shuffled_once": lambda: D.range(30).shuffle(30, reshuffle_each_iteration=False).take(20),
     "repeated_order": lambda: D.range(9).shuffle(4, 1, reshuffle_each_iteration=False).repeat(2).map(noisy).repeat(2),
@@ -158,6 +198,14 @@ SPLITS = {
     "flag": lambda: D.range(30).map(lambda x: (x, coin())).filter(lambda _, keep: keep).map(lambda x, _: x),
     "flat_map": lambda: D.range(30).flat_map(lambda x: D.from_tensors(x).take(tf.cast(coin(), tf.int64))),
     "inner_shuffle": lambda: D.range(3).flat_map(lambda _: D.range(9).shuffle(9, seed=1).take(4)),
+    "sliced_permutation": cut_permutation(lambda rows: tf.random.shuffle(rows, seed=1)[:10]),
+    "split_permutation": cut_permutation(lambda rows: tf.split(tf.random.shuffle(rows, seed=1), 2)[1]),
+    "sliced_ranks": cut_permutation(lambda rows: tf.gather(rows, tf.argsort(ranks())[20:])),
+    "top_ranks": cut_permutation(lambda rows: tf.gather(rows, tf.math.top_k(ranks(), 9).indices)),
+    "unbatched_slice": lambda: D.range(30).batch(30).map(lambda rows: tf.random.shuffle(rows, seed=1)[:10]).unbatch(),
+    "start_of_permutation": lambda: looked_up(10),
+    "taken_from_permutation": lambda: looked_up(30).take(10),
+    "drawn_seed": lambda: D.range(2).flat_map(lambda _: D.range(30).shuffle(30, seed=draw(seed=1)).take(9)),
     "generator": lambda: (lambda g: D.range(30).filter(lambda _: g.uniform([]) < 0.6))(
         tf.random.Generator.from_seed(1)
     ),
@@ -203,6 +251,23 @@ def shuffled():
     return D.range(9).shuffle(9, seed=1)
 
 
+def unsized(count=4):
+    return D.range(count).filter(lambda x: x >= 0)
+
+
+def inside(build):
+    return D.range(1).flat_map(lambda _: build())
+
+
+def twice_in_a_loop(number):
+    return tf.map_fn(lambda _: tf.cond(number >= 0, lambda: jittered(number), lambda: number), tf.zeros(2, tf.int64))
+
+
+def generated(source):
+    generator = tf.random.Generator.from_seed(1)
+    return source.map(lambda _: generator.normal([]))
+
+
 AGREEING = {
     "one_function": lambda: D.range(5).map(lambda x: (jittered(x), jittered(x))),
     "two_stages": lambda: D.range(5).map(lambda x: (x, jittered(x))).map(lambda x, y: (jittered(x), y)),
@@ -213,6 +278,26 @@ AGREEING = {
     ),
     "shuffle_after_map": lambda: D.zip((shuffled(), D.range(9).map(noisy).shuffle(9, seed=1).map(lambda x: x % 1000))),
     "around_repeat": lambda: D.zip((D.range(4).map(jittered).repeat(3), D.range(4).repeat(3).map(jittered))),
+    "one_size_is_known": lambda: D.zip(D.range(4).map(jittered), unsized().map(jittered)).repeat(3),
+    "sizes_differ": lambda: D.zip(D.range(4).map(jittered), D.range(9).map(jittered)).repeat(3),
+    "own_repeats": lambda: D.zip(D.range(4).map(jittered).repeat(), unsized().map(jittered).repeat()),
+    "unsized_around_repeat": lambda: D.zip(unsized().map(jittered).repeat(3), unsized().repeat(3).map(jittered)),
+    "cut_epochs": lambda: D.zip(D.range(9).map(jittered).take(4).repeat(3), D.range(4).repeat(3).map(jittered)),
+    "in_a_function": lambda: D.zip(D.range(4).map(jittered), inside(lambda: D.range(4).map(jittered))).repeat(2),
+    "loops_in_a_function": lambda: D.zip(
+        D.range(4).map(twice_in_a_loop), inside(lambda: unsized().map(twice_in_a_loop))
+    ),
+    "one_call_each": lambda: D.zip(
+        D.range(4).map(jittered), D.range(4).flat_map(lambda x: D.from_tensors(x).map(jittered))
+    ),
+    "zip_in_a_function": lambda: inside(
+        lambda: D.zip(unsized().map(jittered).repeat(2), unsized().repeat(2).map(jittered))
+    ),
+    "generators_around_repeat": lambda: D.zip(generated(unsized()).repeat(3), generated(unsized().repeat(3))),
+    "shuffle_in_a_function": lambda: D.zip(shuffled(), inside(shuffled)),
+    "shuffles_in_functions": lambda: D.zip(
+        *(s.flat_map(lambda _: shuffled()) for s in (D.range(2), unsized(2)))
+    ).repeat(2),
     "keras": two_layers,
     "generators": two_generators,
 }
@@ -226,6 +311,16 @@ class AgreementTest(support.TestCase):
         for one, other in one_pass(load(blob)) + first + second:
             self.assertEqual(one, other)
         self.assertNotEqual(first, second)
+
+    def test_twin_behind_a_cache(self):
+        blob = support.write(D.zip(D.range(4).map(jittered).cache(), D.range(4).map(jittered)))
+        for one, other in (pair for each in passes(load(blob, seed=1)) for pair in each):
+            self.assertEqual(one, other)
+
+    def test_twins_that_a_key_cannot_reach_are_refused(self):
+        grouped = D.range(4).group_by_window(lambda x: 0 * x, lambda _, group: group.map(jittered), 4)
+        with self.assertRaisesRegex(ds.SerializationError, "group_by_window.*stop agreeing"):
+            load(D.zip(D.range(4).map(jittered), grouped), seed=1)
 
     def test_branches_over_one_reshuffle_still_differ(self):
         source = shuffled()

@@ -48,6 +48,8 @@ OTHERS = {
     "interleave": lambda: rows().interleave(lambda x: D.range(x).map(noisy), 2).batch(4),
     "ignore_errors": lambda: rows().map(failing([1, 2, 3, 5, 8, 9, 10])).ignore_errors().repeat(4).batch(2),
     "variable": counting,
+    "int32_labels": lambda: rows().map(lambda x: (noisy(x), tf.cast(x, tf.int32))).batch(2).repeat(3),
+    "nothing_to_save": lambda: rows().batch(2).repeat(3),
     "sparse_slices": lambda: tf.compat.v1.data.Dataset.from_sparse_tensor_slices(tf.sparse.eye(20)).skip(1),
     "ragged": lambda: rows().map(lambda x: tf.range(x)).ragged_batch(3).repeat(4),
     "tensorflow_knows_size": lambda: rows().window(2).repeat(4).map(lambda w: w.reduce(np.int64(0), tf.add)).batch(2),
@@ -130,6 +132,41 @@ class SelectionTest(support.TestCase):
             self.assertCountEqual(one + other, range(100))
 
 
+def each_epoch(build):
+    return lambda: D.range(2).flat_map(lambda _: build())
+
+
+def looked_up(order):
+    return D.range(9).map(lambda position: tf.gather(order, position))
+
+
+def rotated(offset):
+    return D.range(9).map(lambda position: (position + offset) % 9)
+
+
+def in_batch(function):
+    return lambda: D.from_tensor_slices(np.arange(9.0)).batch(9).map(function).unbatch()
+
+
+# A random value that many elements share may put the examples in another order.
+REARRANGED = {
+    "seed_of_a_shuffle": each_epoch(lambda: D.range(9).shuffle(9, seed=draw())),
+    "permutation": each_epoch(lambda: looked_up(tf.random.shuffle(tf.range(9)))),
+    "ranks": each_epoch(lambda: looked_up(tf.argsort(tf.random.uniform([9])))),
+    "offset": each_epoch(lambda: rotated(draw())),
+    "repeated_tensor": each_epoch(lambda: D.from_tensors(draw()).repeat(9).enumerate().map(lambda i, n: (i + n) % 9)),
+    "stateless": in_batch(lambda x: tf.random.experimental.stateless_shuffle(x, [draw(), 0])),
+    "reversed": in_batch(lambda x: tf.where(tf.random.uniform([]) < 0.5, x, x[::-1])),
+    "scattered": in_batch(lambda x: tf.scatter_nd((tf.range(9, dtype=tf.int64)[:, None] + draw()) % 9, x, [9])),
+}
+# Each element keeps its place.
+AUGMENTED = {
+    "branch": lambda: D.range(9).map(lambda x: tf.cond(draw() > 9, lambda: noisy(x), lambda: x)),
+    "crop": lambda: D.range(9).map(lambda x: tf.image.random_crop(tf.range(x, x + 5), [2])).batch(2),
+    "batched_and_back": lambda: D.range(9).map(noisy).batch(2).unbatch().map(double),
+    "running_total": lambda: D.range(9).map(noisy).scan(np.int64(0), lambda total, x: (total + x, total)),
+    "noise_on_batches": in_batch(lambda x: x + tf.random.normal(tf.shape(x), dtype=tf.float64)),
+}
 DIFFERING = {
     "shuffle has no seed": rows,
     "shuffle in the stage flat_map has no seed": lambda: D.range(2).flat_map(lambda _: D.range(3).shuffle(3)),
@@ -150,6 +187,16 @@ class RefusalTest(support.TestCase):
         for option in ({"shard": (0, 2)}, {"skip": 1}):
             with self.assertRaisesRegex(ValueError, f"{next(iter(option))} needs .*{reason}.* Pass seed="):
                 load(blob, **option)
+
+    @parameterized.parameters(*REARRANGED)
+    def test_shared_value_that_may_decide_the_order(self, name):
+        with self.assertRaisesRegex(ValueError, "shard needs the same order.*has no seed"):
+            load(REARRANGED[name](), shard=(0, 2))
+
+    @parameterized.parameters(*AUGMENTED)
+    def test_augmentation_needs_no_seed(self, name):
+        dataset = AUGMENTED[name]()
+        self.assertLen(one_pass(load(dataset, shard=(0, 2))), len(one_pass(dataset.shard(2, 0))))
 
     def test_random_values_in_a_fixed_order_need_no_seed(self):
         self.assertEqual([x % 1000 for x in one_pass(load(D.range(6).map(noisy), shard=(1, 2), skip=1))], [3, 5])

@@ -1,9 +1,11 @@
 """From an audited `Pipeline` to a dataset."""
 
+import dataclasses
+
 import tensorflow as tf
 
 from dataset_serialization._graph.analysis import randomness
-from dataset_serialization._graph.loading.replay import lowering, stand_ins
+from dataset_serialization._graph.loading.replay import checkpoints, lowering, stand_ins
 from dataset_serialization._graph.model import (
     evaluation,
     handles,
@@ -61,6 +63,10 @@ def _evaluate(
     if lookup:
         others = [*others, (lookup.numbers, tf.variant)]
     root, *nodes = lowering.lowered([root, *(node for node, _ in others)], library)
+    if pipeline.loaded_with:
+        root = checkpoints.tied_to(pipeline.loaded_with, root, library)
+        if lookup:
+            nodes[-1] = checkpoints.tied_to(pipeline.loaded_with, nodes[-1], library)
     variant, *values = evaluation.evaluate(root, library, list(zip(nodes, (dtype for _, dtype in others), strict=True)))
     if lookup:
         lookup = Lookup(lookup.source, nodes[-1])
@@ -106,6 +112,9 @@ def _keeping_alive(pipeline: Pipeline) -> Pipeline:
 
 def _bind_in_graph(pipeline: Pipeline, guarded: Pipeline) -> tf.data.Dataset:
     with runtime.on_host():
+        if guarded.loaded_with:
+            root = checkpoints.tied_to(guarded.loaded_with, guarded.root, guarded.library)
+            guarded = dataclasses.replace(guarded, root=root)
         graph = self_contained(guarded)
     with tf.device("/device:CPU:0"):
         # Constant folding fails on `DatasetFromGraph`. An index that is known only at run time keeps it away.

@@ -304,6 +304,7 @@ class Pipeline:
         keep_alive: tensors that own the folders of embedded files, and the Python functions of a pickle.
         code: the Python functions that the stages call, pickled. Only a pickle can carry them.
         callbacks: the tokens of the Python functions that a pickle brought, which alone the stages may call.
+        loaded_with: the reader's options that have changed it, as text. Its checkpoints restore only under the same.
     """
 
     root: Node
@@ -317,6 +318,7 @@ class Pipeline:
     keep_alive: list[tf.Tensor] = dataclasses.field(default_factory=list)
     code: bytes = b""
     callbacks: frozenset[str] = frozenset()
+    loaded_with: str = ""
 
     def nodes(self) -> list[Node]:
         return in_order([self.root])

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from dataset_serialization._graph.model import evaluation, mapping, ops
 from dataset_serialization._graph.model.lookups import Lookup
-from dataset_serialization._graph.model.pipeline import Library, Node, Pipeline, constant, make, set_attr
+from dataset_serialization._graph.model.pipeline import Library, Node, Pipeline, constant, in_order, make, set_attr
 from dataset_serialization._graph.model.row_sources import NUMBER
 from dataset_serialization._tensorflow import datasets, runtime, stages, variants
 
@@ -40,7 +40,9 @@ def _on_numbers(name: str) -> Callable[..., tf.data.Dataset]:
             return plain(self, *arguments, **keywords)
         with runtime.on_host():
             lookup, library = Lookup(before.source, _built(call, before.numbers)), Library()
-            if lookup.hides_batch_size and call.op not in mapping.SHUFFLES:
+            # A `repeat` has to stay beside its shuffle: tf.data fuses the two, which changes a seeded order.
+            is_shuffled = any(node.op in mapping.SHUFFLES for node in in_order([lookup.numbers]))
+            if lookup.hides_batch_size and not is_shuffled:
                 variant = datasets.variant_of(plain(self, *arguments, **keywords))
             else:
                 variant = evaluation.variant_of(lookup.stage(library), library)

@@ -3,13 +3,14 @@
 import tensorflow as tf
 
 from dataset_serialization._graph.analysis import randomness
-from dataset_serialization._graph.loading.replay import flow, plan, purity
+from dataset_serialization._graph.loading.replay import flow, plan, purity, shared_draws
 from dataset_serialization._graph.loading.replay.view import View
 from dataset_serialization._graph.model import ops
 from dataset_serialization._graph.model.pipeline import Node
 
 
 def why_orders_differ(view: View) -> str | None:
+    """Returns the stage or op that may give two loads another order, and why. Returns None if they have the same."""
     by_default = randomness.races_by_default(view.top_level)
     for node in view.nodes:
         if node.is_stage and (reason := _reason_in_stage(node, view, by_default)):
@@ -18,9 +19,10 @@ def why_orders_differ(view: View) -> str | None:
     if not varying:
         return None
     follow = flow.Flow(view)
-    deciding = follow.reached([*follow.choices(), (view.pipeline.root, None, flow.ORDER)])
+    deciding = follow.reached([*follow.choices(), *follow.settings(), (view.pipeline.root, None, flow.ORDER)])
+    arranging = deciding[flow.VALUE] | shared_draws.may_arrange_examples(view)
     for node, reason in varying.items():
-        if node in deciding[flow.VALUE] or (node.op == "RandomShuffle" and node in deciding[flow.ORDER]):
+        if node in arranging or (node.op == "RandomShuffle" and node in deciding[flow.ORDER]):
             return f"{view.describe(node)} {reason}"
     return None
 

@@ -14,6 +14,9 @@ class Replay(NamedTuple):
     shard: tuple[int, int] | None = None
     skip: int = 0
 
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self._asdict().items())
+
     @classmethod
     def checked(cls, seed: Any, shard: Any, skip: Any) -> "Replay":
         if shard is not None:

@@ -28,8 +28,8 @@ class _Batches(NamedTuple):
 
 def kept(original: Node, root: Node, library: Library, may_run_ahead: bool) -> Node:
     """Returns a stage with the elements of `root`, and the batch size of `original`."""
-    batches, flat = _shown_by(original), layouts.flat_specs(root)
-    if batches is None or _shown_by(root) or all(spec.shape.rank and spec.shape[0] for spec in flat):
+    batches = _shown_by(original)
+    if batches is None or _shown_by(root) or _is_in_shapes(root):
         return root
     if batches.may_be_short and not may_run_ahead:
         return root
@@ -50,10 +50,24 @@ def kept(original: Node, root: Node, library: Library, may_run_ahead: bool) -> N
     return root
 
 
+def read_from_stages(root: Node) -> int | None:
+    """Returns the batch size, if Keras finds it only by reading the stages, since the shapes do not tell it."""
+    batches = _shown_by(root)
+    return None if batches is None or _is_in_shapes(root) else batches.size
+
+
+def _is_in_shapes(root: Node) -> bool:
+    return all(spec.shape.rank and spec.shape[0] for spec in layouts.flat_specs(root))
+
+
 def _shown_by(root: Node) -> _Batches | None:
     sizes = Sizes()
     shown: dict[Node, _Batches | None] = {}
-    for node in in_order([root], lambda node: node.op not in _TRANSPARENT):
+
+    def is_transparent(node: Node) -> bool:
+        return node.op in _TRANSPARENT or (node.op == stand_ins.COUNTED and bool(node.attr("batch_size").i))
+
+    for node in in_order([root], lambda node: not is_transparent(node)):
         shown[node] = None
         if node.op in _SHOWING and (size := stages.batch_size(node)):
             elements = sizes.certain(node.inputs[0])
@@ -61,7 +75,7 @@ def _shown_by(root: Node) -> _Batches | None:
             shown[node] = _Batches(size, not is_even and sizes.reported(node) != stages.INFINITE)
         elif row_sources.has_batches(node) and (rows := row_sources.RowSource.read_by(node)) and rows.batches:
             shown[node] = _Batches(rows.batches.size, bool(rows.batches.short))
-        elif node.op in _TRANSPARENT:
+        elif is_transparent(node):
             shown[node] = _joined(node, [shown[source] for source in stages.dataset_inputs(node)], sizes)
     return shown[root]
 

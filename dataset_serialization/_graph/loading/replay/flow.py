@@ -1,7 +1,9 @@
 """Follows data backward through stages and functions, to find the nodes that something may depend on."""
 
+import collections
 import enum
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from dataset_serialization._graph.analysis import randomness
 from dataset_serialization._graph.loading.replay import stages
@@ -18,9 +20,9 @@ class Aspect(enum.Enum):
 
 VALUE, SHAPE, ORDER = Aspect
 # An aspect of a node's output. With a number, the output is a dataset, and this is that tensor of each element.
-Place = tuple[Node, int | None, Aspect]
+Place = tuple[Node, int | None, Any]  # A subclass of `Flow` may follow aspects of its own.
 
-_READING_SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
+READING_SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 # Ops whose output takes its shape from the values of these inputs.
 _SHAPED_BY = {
     **dict.fromkeys(("Where", "Unique", "UniqueV2", "UniqueWithCounts", "UniqueWithCountsV2", "Fill"), slice(1)),
@@ -45,10 +47,11 @@ _BY_VALUE = stages.versions("Unique", "FilterByLastComponent") | stages.CHOOSERS
 _KEEPING_TENSORS = ops.TRANSPARENT | ops.SHUFFLES | stages.BATCHES | stages.PREDICATES | stages.UNBATCHES
 _KEEPING_TENSORS |= _BY_POSITION | stages.CHOOSERS | stages.SHUFFLES_AND_REPEATS
 _KEEPING_TENSORS |= stages.versions("Concatenate", "GlobalShuffle", "IgnoreErrors", "Repeat", "Unique", "Window")
-_SOURCES = stages.versions("Tensor", "TensorSlice", "List")
+SOURCES = stages.versions("Tensor", "TensorSlice", "List")
 _SETTINGS = frozenset(
     {"count", "start", "stop", "step", "index", "num_shards", "size", "shift", "stride", "rate", "filenames"}
 )
+_DATA_INPUTS = frozenset({"components", "initial_state", "padding_values", "tensors"})
 
 
 class Flow:
@@ -62,7 +65,8 @@ class Flow:
     ) -> None:
         self._view, self._through_seeds, self._hides_order = view, through_seeds, hides_order
 
-    def reached(self, starts: Iterable[Place]) -> dict[Aspect, set[Node]]:
+    def reached(self, starts: Iterable[Place]) -> dict[Any, set[Node]]:
+        """Returns, for each aspect, the nodes of which that aspect may reach one of the `starts`."""
         seen: set[Place] = set()
         pending = list(starts)
         while pending:
@@ -70,7 +74,7 @@ class Flow:
             if place not in seen:
                 seen.add(place)
                 pending += self._sources(*place)
-        found: dict[Aspect, set[Node]] = {aspect: set() for aspect in Aspect}
+        found: dict[Any, set[Node]] = collections.defaultdict(set)
         for node, _, aspect in seen:
             found[aspect].add(node.inputs[0] if node.op == OUTPUT else node)
         return found
@@ -109,6 +113,20 @@ class Flow:
                 if setting := node.input(name):
                     yield setting, None, VALUE
 
+    def settings(self) -> Iterator[Place]:
+        """Yields every input of a stage that is neither a dataset nor a part of its elements, such as a seed."""
+        for stage in self._view.nodes:
+            known = ops.signature(stage.op)
+            spans = ops.argument_spans(known.definition.input_arg, stage.definition) if known and known.is_stage else ()
+            datasets = stages.dataset_positions(stage) if spans else ()
+            for name, span in spans:
+                if name not in _DATA_INPUTS and "other_arg" not in name:
+                    yield from ((stage.inputs[position], None, VALUE) for position in span if position not in datasets)
+
+    def _choosing(self, aspect: Any) -> Any:
+        """Returns what counts of a condition, where `aspect` counts of the results that it chooses between."""
+        return VALUE
+
     def _results(self, caller: Node, index: int, tensor: int | None, aspect: Aspect) -> list[Place]:
         return [(self._view.bodies[name].results[index], tensor, aspect) for name in self._view.called_by(caller)]
 
@@ -127,14 +145,14 @@ class Flow:
         if source.op in ops.BRANCHES:
             places = self._results(source, index, tensor, aspect)
             is_fixed = aspect is SHAPE and tensor is None and _has_fixed_shape(source, index)
-            return places if is_fixed else [*places, (source.inputs[0], None, VALUE)]
+            return places if is_fixed else [*places, (source.inputs[0], None, self._choosing(aspect))]
         if source.op in LOOPS:
             return self._loop_variable(source, index, tensor, aspect)
         return self._of_op(source, aspect)
 
     def _of_op(self, node: Node, aspect: Aspect) -> list[Place]:
         inputs = node.inputs
-        if node.op in _READING_SHAPES:
+        if node.op in READING_SHAPES:
             return [(source, None, SHAPE) for source in inputs]
         if not self._through_seeds and node.op.startswith("Stateless"):
             seeds = [node.input(name) for name in _SEED_INPUTS]
@@ -161,7 +179,7 @@ class Flow:
         condition, body = (self._view.bodies[loop.attr(name).func.name] for name in ("cond", "body"))
         places: list[Place] = [(loop.inputs[index], tensor, aspect), (body.results[index], tensor, aspect)]
         is_fixed = aspect is SHAPE and _has_fixed_shape(loop, index)
-        return places if is_fixed else [*places, (condition.results[0], None, VALUE)]
+        return places if is_fixed else [*places, (condition.results[0], None, self._choosing(aspect))]
 
     def _argument(self, argument: Node, caller: Node, tensor: int | None, aspect: Aspect) -> list[Place]:
         if caller.op in LOOPS:
@@ -201,7 +219,7 @@ class Flow:
         sources = stages.dataset_inputs(stage)
         if stage.op in _KEEPING_TENSORS:
             return [(source, tensor, aspect) for source in sources[stage.op in stages.CHOOSERS :]]
-        if stage.op in _SOURCES:
+        if stage.op in SOURCES:
             return [(source, None, aspect) for source in stage.inputs[tensor :: len(layout)]]
         if stage.op in stages.FLAT_MAPS:
             return self._results(stage, 0, tensor, aspect)

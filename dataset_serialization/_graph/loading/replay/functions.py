@@ -8,13 +8,14 @@ import tensorflow as tf
 from dataset_serialization._graph.model import from_proto, ops, to_proto
 from dataset_serialization._graph.model.pipeline import ARGUMENT, OUTPUT, Library, Node, in_order, make
 from dataset_serialization._tensorflow import protos, stages
+from dataset_serialization._tensorflow.functions import skip_optimizer
 
 _WITHOUT_EFFECT = ("NoOp", stages.NEW_SEED_GENERATOR, stages.NEW_MEMORY_CACHE)
 
 
 def argument(dtype: int, op: str = ARGUMENT) -> Node:
-    """Returns an argument that knows its type, which is a `DataType` number."""
-    return Node(op, definition=protos.NodeDef(attr={"dtype": protos.AttrValue(type=dtype)}))
+    """Returns a new argument that knows its type, which is a `DataType` number. It has no position yet."""
+    return Node(op, definition=protos.NodeDef(attr={"dtype": protos.AttrValue(type=dtype)}), index=-1)
 
 
 def parse(function: protos.FunctionDef, library: Library) -> from_proto.Body:
@@ -75,8 +76,6 @@ def add(
     signature.name = f"{stem}_{secrets.randbits(64)}"
     if like is None:
         function.attr["_tf_data_function"].b = True  # tf.data optimizes the stages in such a function too.
-        # With this, it is run on one device as it is. Otherwise each iterator takes milliseconds to optimize it.
-        function.attr["experimental_ints_on_device"].b = True
         for index, result in enumerate(results):
             signature.output_arg.add(name=f"output_{index}", type=output_type(result, library))
     else:
@@ -98,14 +97,16 @@ def add(
             del definition.attr["_class"]  # It names nodes, and they have new names.
     if like is not None:
         _keep_argument_attrs(function, arguments, like)
+    elif tf.int32 not in {tf.as_dtype(output.type) for output in signature.output_arg}:
+        skip_optimizer(function)  # With this mark, tf.data's optimizer takes an int32 output for a dataset, and fails.
     library[signature.name] = function
     return signature.name
 
 
 def _keep_argument_attrs(function: protos.FunctionDef, arguments: Sequence[Node], like: protos.FunctionDef) -> None:
-    """They hold the shapes, which let TensorFlow simplify the function."""
+    """Copies the attributes of the arguments that `like` had too. Their shapes let TensorFlow simplify a function."""
     for position, node in enumerate(arguments):
-        if node.op == ARGUMENT and node.index in like.arg_attr:
+        if node.op == ARGUMENT and node.index >= 0 and node.index in like.arg_attr:
             function.arg_attr[position].CopyFrom(like.arg_attr[node.index])
 
 

@@ -1,6 +1,5 @@
 """Arithmetic on int64 scalars, done at once where the operands are known and by nodes where they are not."""
 
-import hashlib
 import operator
 from collections.abc import Callable
 
@@ -54,23 +53,3 @@ def if_negative(number: Int, then: Int, otherwise: Int) -> Int:
         return then if number < 0 else otherwise
     is_negative = make("Less", [number, node_of(0)], T=tf.int64)
     return make("SelectV2", [is_negative, node_of(then), node_of(otherwise)], T=tf.int64)
-
-
-def salt(*parts: object) -> int:
-    """Returns a positive number that depends on nothing but `parts`, in any process."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") >> 1 | 1
-
-
-def pair(one: Int, other: Int) -> Node:
-    """Returns a seed for a stateless random op."""
-    return make("Pack", [node_of(one), node_of(other)], N=2, T=tf.int64)
-
-
-def random_bits(seed: Node, shape: list[int], dtype: tf.DType = tf.int64) -> Node:
-    inputs = [constant(shape, tf.int32), seed]
-    return make("StatelessRandomUniformFullInt", inputs, dtype=dtype, T=tf.int32, Tseed=tf.int64)
-
-
-def mix(one: Int, other: Int) -> Node:
-    """Returns a hash of two numbers."""
-    return random_bits(pair(one, other), [])

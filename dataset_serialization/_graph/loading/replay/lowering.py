@@ -5,14 +5,12 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from dataset_serialization._graph.loading.replay import functions, integers, stages, stand_ins
+from dataset_serialization._graph.loading.replay import functions, integers, keys, stages, stand_ins
 from dataset_serialization._graph.loading.replay.integers import Int
 from dataset_serialization._graph.model import layouts
 from dataset_serialization._graph.model.pipeline import Library, Node, Pipeline, constant, in_order, make
 from dataset_serialization._tensorflow import stages as tensorflow_stages
 
-_PASS_SALT = integers.salt("pass")
-_MOST_KEYS = 2**62
 _FLAGS_AT_ONCE = 1024
 _LONGEST_LISTED_PERIOD = 2**16
 
@@ -31,7 +29,7 @@ def lowered_pipeline(pipeline: Pipeline) -> Pipeline:
 
 def _lower_pass(node: Node, library: Library) -> Node:
     body, draw, seed = node.inputs
-    inputs: list[Int] = [seed, _PASS_SALT, make(tensorflow_stages.NEW_SEED_GENERATOR)]
+    inputs: list[Int] = [seed, keys.PASS_SALT, make(tensorflow_stages.NEW_SEED_GENERATOR)]
     draws = stages.stage("RandomDatasetV2", inputs, [stages.NUMBER], rerandomize_each_iteration=True)
     return _flat_map(stages.after(draws, "TakeDataset", 1), draw, body, "each_pass", library)
 
@@ -77,13 +75,8 @@ def _lower_counted(node: Node, library: Library) -> Node:
     """`repeat()` of an empty stage of unknown size is empty, but counts as endless. `take` then sets any size."""
     source, count = node.inputs[0], integers.of(node.inputs[1])
     flat = layouts.flat_specs(node)
-    number = functions.argument(tf.int64.as_datatype_enum)
-    never_called = stages.function_attr(functions.add(library, "nothing", [number], [stages.numbers(number, number)]))
     batch_size = node.attr("batch_size").i
-    declared = stages.rows_of(node) if batch_size else flat
-    nothing = stages.stage("FlatMapDataset", [stages.numbers(0, 0)], declared, f=never_called, Targuments=[])
-    if batch_size:
-        nothing = stages.stage("BatchDatasetV2", [nothing, batch_size, constant(False)], flat)
+    nothing = stages.no_batches(flat, batch_size, library) if batch_size else stages.no_elements(flat, library)
     endless = stages.after(source, "ConcatenateDataset", stages.endless(nothing))
     if count == stages.INFINITE:
         return endless
@@ -118,7 +111,7 @@ def _periods(width: int, period: int) -> Node:
 
 
 def _lower_counter(node: Node, library: Library) -> Node:
-    start = integers.remainder(integers.of(node.inputs[0]), _MOST_KEYS)
+    start = keys.counted_from(integers.of(node.inputs[0]))
     # The range never runs out. `repeat` only tells `zip` so, which keeps the other input's cardinality.
     return stages.endless(stages.numbers(start, integers.MAX))
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from dataset_serialization._errors import SerializationError
 from dataset_serialization._graph.analysis import randomness
-from dataset_serialization._graph.loading.replay import flow, stages
+from dataset_serialization._graph.loading.replay import flow, keys, shared_draws, stages
 from dataset_serialization._graph.loading.replay.view import LOOPS, View
 from dataset_serialization._graph.model import ops
 from dataset_serialization._graph.model.pipeline import Node
@@ -32,7 +32,7 @@ class Plan:
     reseeded: every op and stage that gets a seed, with the ops of `states`.
     """
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, rules: keys.Rules) -> None:
         self._view = view
         for node in view.nodes:
             if why := why_not_replayable(node):
@@ -47,9 +47,18 @@ class Plan:
         is_open = changes or any(node in view.owners for node in seeded)
         follow = flow.Flow(view, hides_order=self._hides_order)
         self._deciding = follow.reached(follow.choices() if is_open else ())
+        if is_open and rules.version >= 2:
+            self._deciding = follow.reached([*follow.choices(), *self._hidden_choices()])
         self.kept = self._with_agreeing([node for node in seeded if self._may_decide(node)], seeded)
         self.states = self._random_states() if changes else {}
         self.reseeded = {node for node in random if node not in self.kept} | self.states.keys()
+
+    def _hidden_choices(self) -> list[flow.Place]:
+        """Returns what decides a split without a stage that chooses: a slice of a permutation, or a shuffle's seed."""
+        cut = {node for node in self._deciding[flow.ORDER] if node.is_stage}
+        seeds = [stage.input(name) for stage in cut if self._may_decide(stage) for name in ("seed", "seed2")]
+        drawn: list[flow.Place] = [(seed, None, flow.VALUE) for seed in seeds if seed]
+        return [*drawn, *shared_draws.permutations_that_are_cut(self._view, cut)]
 
     def _hides_order(self, stage: Node) -> bool:
         """A `take` after a reshuffle or an endless `repeat` bounds a run, and splits nothing."""

@@ -6,6 +6,7 @@ from dataset_serialization._graph.loading.replay import (
     agreement,
     batch_size,
     integers,
+    keys,
     lowering,
     optimizations,
     options,
@@ -16,21 +17,18 @@ from dataset_serialization._graph.loading.replay import (
 )
 from dataset_serialization._graph.loading.replay.arguments import Replay
 from dataset_serialization._graph.loading.replay.integers import Int
-from dataset_serialization._graph.loading.replay.plan import Plan
+from dataset_serialization._graph.loading.replay.keys import key_of
 from dataset_serialization._graph.loading.replay.stand_ins import Positions
 from dataset_serialization._graph.loading.replay.view import View
 from dataset_serialization._graph.model import ops
 from dataset_serialization._graph.model.pipeline import Library, Node, Pipeline, copy_nodes
 
 
-def key_of(seed: int) -> int:
-    """Returns the int64 that stands for a user's seed, which may be of any size."""
-    return integers.salt("seed", seed)
-
-
-def with_seed(pipeline: Pipeline, seed: int | Node) -> Pipeline:
+def with_seed(pipeline: Pipeline, seed: int | Node, rules: keys.Rules) -> Pipeline:
     """Returns a new pipeline, and leaves `pipeline` as it was. A node has to give what `key_of` returns."""
-    seeded = _seeded(_own_copy(pipeline), key_of(seed) if isinstance(seed, int) else seed)
+    if rules.for_client:
+        pipeline = _with_root(pipeline, keys.without_sizes_of_sources(pipeline.root))
+    seeded = _seeded(_own_copy(pipeline), key_of(seed) if isinstance(seed, int) else seed, rules)
     return lowering.lowered_pipeline(_looking_like(pipeline, seeded))
 
 
@@ -38,10 +36,10 @@ def apply(pipeline: Pipeline, replay: Replay) -> Pipeline:
     """Returns a new pipeline. It may have stand-in stages, which stay until mapped rows have become row numbers."""
     rewritten = _own_copy(pipeline)
     if replay.seed is not None:
-        rewritten = _seeded(rewritten, key_of(replay.seed))
+        rewritten = _seeded(rewritten, key_of(replay.seed), keys.Rules())
     if replay.shard is not None or replay.skip:
         rewritten = _selected(rewritten, replay)
-    return _looking_like(pipeline, rewritten)
+    return dataclasses.replace(_looking_like(pipeline, rewritten), loaded_with=str(replay))
 
 
 def _selected(pipeline: Pipeline, replay: Replay) -> Pipeline:
@@ -79,7 +77,6 @@ def _with_root(pipeline: Pipeline, root: Node) -> Pipeline:
     return dataclasses.replace(pipeline, root=root)
 
 
-def _seeded(pipeline: Pipeline, key: Int) -> Pipeline:
-    view = View(pipeline)
-    pipeline = _with_root(pipeline, seeding.seeded(view, Plan(view), key))
+def _seeded(pipeline: Pipeline, key: Int, rules: keys.Rules) -> Pipeline:
+    pipeline = _with_root(pipeline, seeding.seeded(View(pipeline), key, rules))
     return sequencing.in_fixed_order(View(pipeline))

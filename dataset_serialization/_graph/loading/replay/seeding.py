@@ -12,10 +12,20 @@ from typing import Any
 
 import tensorflow as tf
 
+from dataset_serialization._errors import SerializationError
 from dataset_serialization._graph.analysis import randomness
-from dataset_serialization._graph.loading.replay import functions, integers, lowering, stages, stand_ins, stateless_ops
-from dataset_serialization._graph.loading.replay.context import Context
+from dataset_serialization._graph.loading.replay import (
+    functions,
+    integers,
+    keys,
+    lowering,
+    stages,
+    stand_ins,
+    stateless_ops,
+    twins,
+)
 from dataset_serialization._graph.loading.replay.integers import Int
+from dataset_serialization._graph.loading.replay.keys import Context
 from dataset_serialization._graph.loading.replay.plan import Plan
 from dataset_serialization._graph.loading.replay.sizes import Sizes
 from dataset_serialization._graph.loading.replay.steps import Steps, run
@@ -57,7 +67,7 @@ class _Frame:
 
 @dataclasses.dataclass
 class _Function:
-    """A function's nodes, rebuilt. `key` and `calls` are among its arguments only where the caller adds them."""
+    """A function's nodes, rebuilt. `key`, `calls` and `shared` are arguments only where the caller adds them."""
 
     name: str
     arguments: list[Node]
@@ -65,29 +75,37 @@ class _Function:
     effects: list[Node]
     key: Node
     calls: Node
+    shared: Node
 
     def uses(self, argument: Node) -> bool:
         return argument in in_order([*self.results, *self.effects])
 
 
-def seeded(view: View, plan: Plan, seed: Int) -> Node:
+def seeded(view: View, seed: Int, rules: keys.Rules) -> Node:
     """Returns the new last stage. It adds functions to the library, and changes no node."""
-    return _Seeder(view, plan).pipeline(seed)
+    return _Seeder(view, Plan(view, rules), rules).pipeline(seed)
 
 
 class _Seeder:
-    def __init__(self, view: View, plan: Plan) -> None:
-        self._view, self._plan, self._library = view, plan, view.library
+    def __init__(self, view: View, plan: Plan, rules: keys.Rules) -> None:
+        self._view, self._plan, self._rules, self._library = view, plan, rules, view.library
         self._exact = {node for node in plan.kept if stateless_ops.can_repeat_exactly(node)}
         self._drawing = plan.reseeded | self._exact
         self._random = view.with_callers(self._drawing)
-        self._sizes = Sizes()
+        self._sizes, self._epoch_sizes = Sizes(), keys.EpochSizes()
+        self._remedies = twins.remedies(view, plan, self._epoch_sizes) if rules.version >= 2 else twins.Remedies()
+        self._sharing = view.with_callers(set(self._remedies.self_counting))
         self._serial = itertools.count()
         self._uses: collections.Counter[Node] = collections.Counter()
         self._self_counting: set[Node] = set()
 
     def pipeline(self, seed: Int) -> Node:
-        root, context = self._view.pipeline.root, Context(seed, seed, counts_calls=True)
+        # A twin behind a cache has the same values in every pass, so the others must have them too.
+        has_cache = any(node.op in ops.KEEPING_VALUES for node in self._view.nodes)
+        root, context = (
+            self._view.pipeline.root,
+            Context(seed, seed, None, seed if has_cache else None, counts_calls=True),
+        )
         frame = _Frame(self._live(self._view.top_level, ()), context)
         self._self_counting = self._find_self_counting(root, frame.live)
         return run(self._dataset(root, frame, context))
@@ -129,9 +147,9 @@ class _Seeder:
         if node not in frame.done:
             once = frame.context.once
             if node.is_stage or node in frame.imported:  # Whoever gets it may open it any number of times.
-                frame.done[node] = yield self._dataset(node, frame, Context(once, once))
+                frame.done[node] = yield self._dataset(node, frame, Context(once, once, None, frame.context.shared))
             else:
-                frame.done[node] = yield self._op(node, frame, integers.node_of(once))
+                frame.done[node] = yield self._op(node, frame, integers.node_of(once), frame.context.shared)
         return frame.done[node]
 
     def _dataset(self, node: Node, frame: _Frame, context: Context) -> Steps:
@@ -143,12 +161,15 @@ class _Seeder:
             return (yield self._value(node, frame))
         if node.op in _HOLDING_DATASETS:
             return (yield self._copy(node, frame, context, range(len(node.inputs))))
-        if context.base is None and not self._needs_no_pass(node, frame):
+        lacks_shared_key = bool(self._sharing) and context.shared is None
+        if context.base is None and (lacks_shared_key or not self._needs_no_pass(node, frame)):
             draw = stand_ins.variable()
-            body = yield self._dataset(node, frame, context.with_(base=integers.mix(context.seed, draw)))
+            base = context.key_of_pass(draw)
+            shared = base if context.shared is None else context.shared
+            body = yield self._dataset(node, frame, context.with_(base=base, shared=shared))
             return self._in_pass(node, body, draw, context)
         if not node.is_stage:
-            return (yield self._op(node, frame, integers.mix(context.first_key(), 0), gives_dataset=True))
+            return (yield self._op(node, frame, keys.inner_key(context.first_key()), context.shared, True))
         if node.op == "RepeatDataset" and not context.by_index:
             return (yield self._repeat(node, frame, context))
         if node.op in stages.SHUFFLES_AND_REPEATS and randomness.draws_anew(node):
@@ -198,14 +219,16 @@ class _Seeder:
         shuffle = stages.changed(fused, inputs, "ShuffleDatasetV3")
         self._drawing.add(shuffle)
         frame.live.add(shuffle)
+        if fused in self._sharing:
+            self._sharing.add(shuffle)
         return stages.after(shuffle, "RepeatDataset", fused.inputs[4])
 
     def _repeat(self, node: Node, frame: _Frame, context: Context) -> Steps:
         source, count = node.inputs[0], integers.known(node.inputs[1])
-        may_spin = (count is None or count < 0) and not self._sizes.certain(source)
+        may_spin = (count is None or count < 0) and not self._epoch_sizes.of(source)
         if may_spin and source.op in ops.SHUFFLES and self._needs_no_pass(source, frame) and not self._twins(source):
             # A reshuffle right before a `repeat` counts the epochs itself, which is faster than watching for an end.
-            own_epochs = Context(context.once, integers.mix(context.first_key(), 0))
+            own_epochs = Context(context.once, keys.inner_key(context.first_key()))
             return (yield self._copy(node, frame, own_epochs, [0]))
         epoch = stand_ins.variable()
         twin = yield self._copy(node, frame, context.in_epoch(epoch, count), [0])
@@ -245,25 +268,27 @@ class _Seeder:
         draws_anew, seeds = randomness.draws_anew(node), randomness.seeds(node)
         salt: Int
         if not draws_anew:
-            salt = integers.salt("once", self._view.nodes.index(node))
+            salt = keys.salt_of_single_draw(node, self._view, self._rules)
         elif randomness.is_unseeded(node) or node.op == "ShuffleDatasetV2":
             salt = self._new_salt()
         else:
-            self._uses[node] += 1  # Branches over one reshuffle take turns at its epochs.
-            salt = integers.salt(seeds, self._uses[node])
+            self._uses[node] += 1
+            salt = keys.salt_of_reshuffle(seeds, self._uses[node])
             if None in seeds:
-                salt = integers.mix(integers.add(twin.input("seed"), salt), twin.input("seed2"))  # type: ignore[arg-type]
+                salt = keys.mix(integers.add(twin.input("seed"), salt), twin.input("seed2"))  # type: ignore[arg-type]
         if node.op == "ShuffleDatasetV2":
             unset = [integers.node_of(0), integers.node_of(0), make(tensorflow_stages.NEW_SEED_GENERATOR)]
             twin = stages.changed(twin, [*twin.inputs[:2], *unset], "ShuffleDatasetV3")
         seed = context.once if not draws_anew else context.seed if context.base is None else context.first_key()
+        if node in self._sharing and context.base is not None:
+            seed = context.with_(base=context.shared).first_key()
         twin.set_input("seed", integers.node_of(seed))
         twin.set_input("seed2", integers.node_of(salt))
         choice = randomness.SEEDED_STAGES[twin.op]
         return stages.changed(twin, twin.inputs, **{choice: False}) if choice and context.base is not None else twin
 
     def _new_salt(self) -> int:
-        return integers.salt("unseeded", next(self._serial))
+        return keys.salt_of_unseeded(next(self._serial))
 
     def _per_element(self, node: Node, frame: _Frame, context: Context, inner: Context) -> Steps:
         """Takes a stage, or a `reduce`, that calls one function for each element."""
@@ -278,7 +303,7 @@ class _Seeder:
         if context.by_index:
             twin = yield self._copy(node, frame, inner, [0])
             return (yield self._counting_calls(node, twin, context.first_key()))
-        size = self._sizes.certain(node.inputs[0])
+        size = self._epoch_sizes.of(node.inputs[0])
         counts_calls = context.counts_calls and (size is not None or not context.is_repeated)
         captured: dict[Node, Node] = {}
         outer = frame.seen_from(captured)
@@ -289,7 +314,9 @@ class _Seeder:
         twin = yield self._copy(without, frame, inner, [0])
         counts: dict[Node, Node] = {}
         if function.uses(function.key):
-            counts[function.key] = self._keys(context, size)
+            counts[function.key] = self._keys(context, None if node in self._remedies.unsized else size)
+        if self._sharing and function.uses(function.shared):
+            captured[self._shared_key(node, context.shared)] = function.shared
         if function.uses(function.calls):
             counts[function.calls] = stand_ins.counter(integers.multiply(context.epoch, size or 0))
         shared = [argument for argument in passed if argument not in imported] + list(captured.values())
@@ -326,8 +353,18 @@ class _Seeder:
         if context.base is not None:
             return stand_ins.counter(context.first_key(size))
         draw = stand_ins.variable()
-        keys = stand_ins.counter(integers.mix(context.seed, draw))
-        return stand_ins.counted(stand_ins.each_pass(keys, draw, context.seed), stages.INFINITE)
+        counter = stand_ins.counter(context.key_of_pass(draw))
+        return stand_ins.counted(stand_ins.each_pass(counter, draw, context.seed), stages.INFINITE)
+
+    def _shared_key(self, node: Node, shared: Int | None) -> Node:
+        """Returns the key of self-counting twins, to hand to a function. Raises if it cannot get to `node`."""
+        if shared is None:
+            raise SerializationError(
+                f"A seed cannot replay {self._view.describe(node)}, since a random op in it would stop agreeing with "
+                "the one that has the same seed in another input of a zip. Load it without seed, or ask the sender to "
+                "zip first and draw once for both."
+            )
+        return make("Identity", [integers.node_of(shared)], T=tf.int64)
 
     def _counting_calls(self, node: Node, twin: Node, first_key: Int) -> Steps:
         """Gives each function a variable that counts its calls, where no key can come with the element."""
@@ -337,6 +374,8 @@ class _Seeder:
             if self._random.isdisjoint(self._view.bodies[name].nodes if name else ()) or place is None:
                 continue
             function = yield self._function(name)
+            if function.uses(function.shared):
+                self._shared_key(node, None)
             variable = functions.argument(ops.RESOURCE)
             step = make("AssignAddVariableOp", [variable, integers.node_of(1)], dtype=tf.int64)
             function.key.become(make("ReadVariableOp", [variable], dtype=tf.int64))
@@ -357,9 +396,9 @@ class _Seeder:
         gives_dataset: bool = False,
         imported: dict[Node, tuple[_Frame, Node]] | None = None,
     ) -> Generator[Any, Any, _Function]:
-        body, key, calls = self._view.bodies[name], functions.argument(_INT64), functions.argument(_INT64)
+        body, (key, calls, shared) = self._view.bodies[name], map(functions.argument, [_INT64] * 3)
         live = self._live([*body.nodes, *body.results], imported or ())
-        frame = _Frame(live, Context.of_call(key), calls if counts_calls else None, imported or {})
+        frame = _Frame(live, Context.of_call(key, shared), calls if counts_calls else None, imported or {})
         # In the body's order, which is that of the user's code, so that the draws of two layers with one seed pair up.
         for node in body.nodes:
             if node in self._plan.states:
@@ -371,74 +410,86 @@ class _Seeder:
         for effect in self._view.effects[name]:
             if not (effect in self._drawing or (gives_dataset and self._only_builds_datasets(effect))):
                 effects.append((yield self._value(effect, frame)))
-        return _Function(name, list(body.arguments), results, effects, key, calls)
+        return _Function(name, list(body.arguments), results, effects, key, calls, shared)
 
     def _add(self, function: _Function, arguments: list[Node]) -> str:
         nodes = lowering.lowered([*function.results, *function.effects], self._library)
+        if function.name in self._view.compiled:
+            nodes = stages.rewritten(nodes, stateless_ops.for_xla)
         results, effects = nodes[: len(function.results)], nodes[len(function.results) :]
         like = self._library[function.name]
         return functions.add(self._library, function.name, arguments, results, effects, like)
 
-    def _op(self, node: Node, frame: _Frame, key: Node, gives_dataset: bool = False) -> Steps:
+    def _op(self, node: Node, frame: _Frame, key: Node, shared: Int | None, gives_dataset: bool = False) -> Steps:
         if node.op == "ReduceDataset":
-            context = Context.of_call(key)
+            context = Context.of_call(key, shared)
             return (yield self._per_element(node, frame, context, context))
         passed = [
             at for at, source in enumerate(node.inputs) if gives_dataset and self._is_random_dataset(source, frame)
         ]
-        twin = yield self._copy(node, frame, Context.of_call(key), passed)
+        twin = yield self._copy(node, frame, Context.of_call(key, shared), passed)
         if node in self._drawing:
-            drawn = self._draw(node, twin, key, frame.calls)
+            drawn = self._draw(node, twin, key, frame.calls, shared)
             drawn.controls = twin.controls
             return drawn
         if node not in self._random:
             return twin
+        handed_on = [self._shared_key(node, shared)] if node in self._sharing else []
         if node.op in LOOPS:
-            return (yield self._loop(node, twin, key))
+            return (yield self._loop(node, twin, key, handed_on))
         if node.op in ops.CALLS or node.op in ops.BRANCHES or node.op in self._library:
-            return (yield self._call(node, twin, key, frame.calls, gives_dataset))
-        return (yield self._counting_calls(node, twin, integers.mix(key, 0)))
+            return (yield self._call(node, twin, key, frame.calls, handed_on, gives_dataset))
+        return (yield self._counting_calls(node, twin, keys.inner_key(key)))
 
-    def _draw(self, node: Node, twin: Node, key: Node, calls: Node | None) -> Node:
+    def _draw(self, node: Node, twin: Node, key: Node, calls: Node | None, shared: Int | None) -> Node:
         if node in self._exact:
             return twin if calls is None else stateless_ops.exact_twin(twin, calls)
         if node in self._plan.states:
             variable, first_value = self._plan.states[node]
-            salt = integers.salt(first_value, self._uses[variable])
+            salt = keys.salt_of_state(first_value, self._uses[variable])
             self._uses[variable] += node.op != "ReadVariableOp"
+        else:
+            seeds = randomness.seeds(node)
+            salt = self._new_salt() if seeds == (0, 0) else keys.salt_of_seeded_op(seeds)
+        if node in self._sharing and shared is not None:
+            key = keys.self_counted_key(shared, salt)
+        if node in self._plan.states:
             return stateless_ops.in_place_of_state(twin, key, salt)
-        salt = self._new_salt() if randomness.seeds(node) == (0, 0) else integers.salt(randomness.seeds(node))
         if stateless_ops.has_twin(node.op):
             return stateless_ops.twin(twin, key, salt)
         return stateless_ops.among_streams(twin, key, salt, self._library)
 
-    def _call(self, node: Node, twin: Node, key: Node, calls: Node | None, gives_dataset: bool) -> Steps:
+    def _call(
+        self, node: Node, twin: Node, key: Node, calls: Node | None, shared: list[Node], gives_dataset: bool
+    ) -> Steps:
         """Passes the key on to a called function, or to each branch."""
-        added = [key] if calls is None or node.op in ops.BRANCHES else [key, calls]
-        names = []
+        counts = [] if calls is None or node.op in ops.BRANCHES else [calls]
+        added, names = [key, *counts, *shared], []
         for name in self._view.called_by(node):
-            function = yield self._function(name, len(added) == 2, gives_dataset)
-            names.append(self._add(function, [*function.arguments, *(function.key, function.calls)[: len(added)]]))
+            function = yield self._function(name, bool(counts), gives_dataset)
+            own = [function.key, *[function.calls] * len(counts), *[function.shared] * len(shared)]
+            names.append(self._add(function, [*function.arguments, *own]))
         if node.op in self._library:
             return stages.changed(twin, [*twin.inputs, *added], names[0])
         types = [*map(tf.as_dtype, node.attr("Tin").list.type), *[tf.int64] * len(added)]
         return _calling(stages.changed(twin, [*twin.inputs, *added], Tin=types), names)
 
-    def _loop(self, node: Node, twin: Node, key: Node) -> Steps:
-        """Adds a loop variable that gives each iteration a key."""
+    def _loop(self, node: Node, twin: Node, key: Node, shared: list[Node]) -> Steps:
+        """Adds a loop variable that gives each iteration a key, and one for the `shared` key if there is one."""
         names = []
         for reference in function_references(node.definition):
             function = yield self._function(reference.name)
+            unchanged = [function.shared] * len(shared)
             if reference.name == node.attr("body").func.name:
-                function.results.append(integers.node_of(integers.add(function.key, 1)))
-            names.append(self._add(function, [*function.arguments, function.key]))
+                function.results += [integers.node_of(integers.add(function.key, 1)), *unchanged]
+            names.append(self._add(function, [*function.arguments, function.key, *unchanged]))
+        added = [keys.first_key_of_loop(key), *shared]
         shapes = protos.AttrValue()
         shapes.CopyFrom(node.attr("output_shapes"))
-        if shapes.list.shape:
+        for _ in added if shapes.list.shape else ():
             shapes.list.shape.add()
-        types = [*map(tf.as_dtype, node.attr("T").list.type), tf.int64]
-        first_key = integers.mix(key, integers.salt("loop"))
-        loop = _calling(stages.changed(twin, [*twin.inputs, first_key], T=types, output_shapes=shapes), names)
+        types = [*map(tf.as_dtype, node.attr("T").list.type), *[tf.int64] * len(added)]
+        loop = _calling(stages.changed(twin, [*twin.inputs, *added], T=types, output_shapes=shapes), names)
         loop.definition.attr.pop("_num_original_outputs", None)
         return loop
 

@@ -1,5 +1,9 @@
 """Moves a choice of positions, which is what `shard` and `skip` make, up toward the source."""
 
+import math
+
+import tensorflow as tf
+
 from dataset_serialization._graph.loading.replay import integers, stages, stand_ins
 from dataset_serialization._graph.loading.replay.integers import Int
 from dataset_serialization._graph.loading.replay.purity import Purity
@@ -7,12 +11,13 @@ from dataset_serialization._graph.loading.replay.sizes import Sizes
 from dataset_serialization._graph.loading.replay.stand_ins import COUNTED, COUNTER, EPOCHS, PASS, Positions
 from dataset_serialization._graph.loading.replay.steps import Steps, run
 from dataset_serialization._graph.loading.replay.view import View
-from dataset_serialization._graph.model import layouts, ops, row_sources
+from dataset_serialization._graph.model import layouts, mapped_arrays, mapping, ops, row_sources
 from dataset_serialization._graph.model.pipeline import Node
 
 _ONE_FOR_ONE = stages.TUNING | stages.versions("ParseExample")
-_NEVER_PASSED = ops.SHUFFLES | stages.SHUFFLES_AND_REPEATS | ops.KEEPING_VALUES
 _REMOVABLE = ops.MAPS | stages.versions("Prefetch", "Repeat", "Shard", "Skip", "Take")
+_PASSED = _ONE_FOR_ONE | ops.MAPS | stages.EVEN_BATCHES | stages.versions("Skip", "Take", "Zip") | {PASS, COUNTED}
+_LARGE_ROW_BYTES = 4096  # Reading such a row from a mapped file costs more than choosing it does.
 _MOST_POSITIONS = 2**60  # Beyond it, the arithmetic in the graph could overflow.
 
 
@@ -45,6 +50,8 @@ class _Selector:
             return self._here(first, rest, in_scope)
         if node in self._purity.impure or not self._can_pass(node, positions, in_scope):
             return self._here(node, positions, in_scope)
+        if op in stages.EVEN_BATCHES and positions.width < positions.period and not self._saves_work(node):
+            return (yield self._whole_batches(node, positions, in_scope))
         if op in ("RepeatDataset", EPOCHS) and integers.known(node.inputs[1]) != 1:
             return (yield self._repeat(node, positions, in_scope))
         inputs = list(node.inputs)
@@ -61,6 +68,13 @@ class _Selector:
         if op == COUNTED:
             return stand_ins.counted(inputs[0], integers.of(inputs[1]), reads_to_end=node in history)
         return stages.changed(node, inputs)
+
+    def _whole_batches(self, node: Node, positions: Positions, in_scope: bool) -> Steps:
+        """Chooses among the batches, as choosing among their rows would cost more than it saves. `skip` moves on."""
+        if positions.width == 1 and positions.start != 0:
+            node = yield self.select(node, Positions(positions.start, 0, 1, 1), in_scope)
+            positions = Positions(0, integers.subtract(positions.origin, positions.start), 1, positions.period)
+        return self._here(node, positions, in_scope)
 
     def _can_pass(self, node: Node, positions: Positions, in_scope: bool) -> bool:
         op, has_history = node.op, node in self._purity.with_history
@@ -97,18 +111,23 @@ class _Selector:
         if not size or size >= _MOST_POSITIONS or not count or count < stages.INFINITE:
             return False
         # A plain `repeat` over stages that compute nothing is as fast as any, unless whole epochs can be left out.
-        return node.op == EPOCHS or (self._computes(source) and source not in self._unfit_for_scope)
+        return node.op == EPOCHS or (self._saves_work(source) and source not in self._unfit_for_scope)
 
-    def _computes(self, node: Node) -> bool:
-        """Whether the positions may pass a function that does something."""
+    def _saves_work(self, node: Node) -> bool:
+        """Whether the positions can get past a function that does something, or to large rows in a mapped file."""
         pending, seen = [node], set()
         while pending:
             stage = pending.pop()
-            if self._view.computes(stage):
-                return True
-            if stage not in seen and stage.op not in _NEVER_PASSED:
-                seen.add(stage)
+            is_sized_repeat = stage.op in ("RepeatDataset", EPOCHS) and self._sizes.certain(stage.inputs[0])
+            if stage in seen or stage in self._purity.impure:
+                continue
+            seen.add(stage)
+            if stage.op in _PASSED or is_sized_repeat:
+                if self._view.computes(stage):
+                    return True
                 pending += stages.dataset_inputs(stage)
+            elif _reads_large_mapped_rows(stage):
+                return True
         return False
 
     def _repeat(self, node: Node, positions: Positions, in_scope: bool) -> Steps:
@@ -141,6 +160,17 @@ class _Selector:
         size = self._sizes.reported(whole)
         count = positions.among(stand_ins.cardinality(whole) if size is None else size)
         return stand_ins.counted(chosen, count, reads_to_end=whole in self._purity.with_history)
+
+
+def _reads_large_mapped_rows(stage: Node) -> bool:
+    while stage.op in mapping.CHOOSING or stage.op in stand_ins.PASSING_ELEMENTS:
+        stage = stage.inputs[0]
+    values = [source.value for source in stage.inputs if mapped_arrays.is_mapped(source)]
+    if row_sources.has_batches(stage) or not row_sources.RowSource.read_by(stage) or not values:
+        return False
+    if stage.op == "MapDataset" or any(value.dtype == tf.string for value in values):
+        return True  # Rows of varying size are cut out one by one.
+    return sum(math.prod(value.shape[1:]) * value.dtype.size for value in values) >= _LARGE_ROW_BYTES
 
 
 def _only_opened(source: Node, number: Node) -> Node:

@@ -43,8 +43,8 @@ def _size(node: Node, sources: list[int | None]) -> int | None:
     op = node.op
     if op == COUNTER or "RandomDataset" in op:
         return INFINITE
-    if op in _NEVER_KNOWN:
-        return UNKNOWN
+    if op in _NEVER_KNOWN:  # Over an endless input, newer versions of TensorFlow call some of these endless too.
+        return None if INFINITE in sources or None in sources else UNKNOWN
     if op in (COUNTED, "AssertCardinalityDataset"):
         return integers.known(node.inputs[1])
     if not sources:

@@ -167,4 +167,25 @@ def first_tensors(source: Node, count: int, library: Library) -> Node:
     arguments = arguments_for(source)
     name = functions.add(library, "first_tensors", arguments, arguments[:count])
     flat = layouts.flat_specs(source)[:count]
-    return stage("MapDataset", [source], flat, f=function_attr(name), Targuments=[], preserve_cardinality=True)
+    attrs = {"f": function_attr(name), "Targuments": [], "preserve_cardinality": True}
+    if has_synchronous_map():  # Otherwise tf.data moves the stage to other threads, at 15 µs for each element.
+        attrs["force_synchronous"] = True
+    return stage("MapDataset", [source], flat, **attrs)
+
+
+def has_synchronous_map() -> bool:
+    """Whether this TensorFlow can keep a `map` in its consumer's thread. Version 2.14 cannot."""
+    return "force_synchronous" in ops.signature("MapDataset").attrs  # type: ignore[union-attr]
+
+
+def no_elements(flat: Sequence[tf.TensorSpec], library: Library) -> Node:
+    """Returns an empty stage of unknown cardinality, which declares these tensors."""
+    number = functions.argument(tf.int64.as_datatype_enum)
+    never_called = function_attr(functions.add(library, "nothing", [number], [numbers(number, number)]))
+    return stage("FlatMapDataset", [numbers(0, 0)], flat, f=never_called, Targuments=[])
+
+
+def no_batches(flat: Sequence[tf.TensorSpec], size: int, library: Library) -> Node:
+    """Returns a stage like `no_elements` that shows a batch size."""
+    rows = [tf.TensorSpec(spec.shape[1:], spec.dtype) for spec in flat]
+    return stage("BatchDatasetV2", [no_elements(rows, library), size, constant(False)], flat)

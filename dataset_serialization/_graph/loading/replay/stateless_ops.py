@@ -5,7 +5,7 @@ import math
 import tensorflow as tf
 
 from dataset_serialization._graph.analysis import randomness
-from dataset_serialization._graph.loading.replay import functions, integers, stages
+from dataset_serialization._graph.loading.replay import functions, integers, keys, stages
 from dataset_serialization._graph.model import ops
 from dataset_serialization._graph.model.pipeline import OUTPUT, Library, Node, constant, make, set_attr
 from dataset_serialization._tensorflow import protos
@@ -53,12 +53,8 @@ def twin(node: Node, key: Node, salt: int) -> Node:
     """Returns an op with the same distribution, whose values depend on `key` and `salt` alone."""
     op, names = _TWINS[node.op]
     given = {"alg": constant(_PHILOX, tf.int32)}
-    if shape := node.input("shape"):
-        # Ops with one seed agree only if they draw equally many values.
-        seed = integers.pair(key, integers.add(salt, _size(shape, _shape_type(node))))
-    else:
-        seed = integers.pair(key, salt)
-    given["seed"] = seed
+    shape = node.input("shape")
+    seed = given["seed"] = keys.seed_of_op(key, salt, _size(shape, _shape_type(node)) if shape else 0)
     if node.op == "RandomShuffle":
         given["key"] = make("StatelessRandomGetKeyCounter", [seed], Tseed=tf.int64)
         given["counter"] = Node(OUTPUT, [given["key"]], index=1)
@@ -73,6 +69,28 @@ def twin(node: Node, key: Node, salt: int) -> Node:
     elif node.op == "ParameterizedTruncatedNormal":
         given |= _along_first_axis(node)
     return _rebuilt(node, op, names, given)
+
+
+def for_xla(node: Node) -> Node:
+    """Returns a stateless op in a form that XLA can compile. Any other node is returned as it is."""
+    if node.op == "StatelessShuffle":
+        return _shuffled_by_sorting(node.inputs[0], node.inputs[1].inputs[0], node.attr("T"))
+    if node.attr("Tseed").type != tf.int64.as_datatype_enum or not (seed := node.input("seed")):
+        return node
+    node = stages.changed(node, node.inputs, Tseed=tf.int32)
+    node.set_input("seed", keys.in_32_bits(seed))
+    return node
+
+
+def _shuffled_by_sorting(rows: Node, seed: Node, dtype: protos.AttrValue) -> Node:
+    """Returns the rows in the order of one random number each."""
+    zero, indices = constant(0, tf.int32), {"Tindices": tf.int32, "Taxis": tf.int32}
+    shape = make("Shape", [rows], T=dtype, out_type=tf.int32)
+    count = make("GatherV2", [shape, zero, zero], Tparams=tf.int32, **indices)
+    inputs = [make("Pack", [count], N=1, T=tf.int32), seed]
+    numbers = make("StatelessRandomUniformFullInt", inputs, dtype=tf.int32, T=tf.int32, Tseed=tf.int32)
+    order = Node(OUTPUT, [make("TopKV2", [numbers, count], T=tf.int32)], index=1)
+    return make("GatherV2", [rows, order, zero], Tparams=dtype, **indices)
 
 
 def _along_first_axis(node: Node) -> dict[str, Node]:
@@ -117,7 +135,7 @@ def exact_twin(node: Node, calls: Node) -> Node:
     """Returns what a seeded op gives after so many earlier calls, with no state that a checkpoint would lack."""
     seed, seed2 = randomness.seeds(node)
     step = integers.multiply(_size(node.inputs[0], _shape_type(node)), _SAMPLES_FOR_EACH_VALUE)
-    state = {"key": constant([seed], tf.int64), "counter": integers.pair(integers.multiply(calls, step), seed2 or 0)}
+    state = {"key": constant([seed], tf.int64), "counter": keys.pair(integers.multiply(calls, step), seed2 or 0)}
     given = {name: make("Bitcast", [value], T=tf.int64, type=tf.uint64) for name, value in state.items()}
     names = {"Tshape": "T"} | ({"dtype": "Tout"} if node.op == "RandomUniformInt" else {})
     return _rebuilt(node, _EXACT_TWINS[node.op], names, given | {"alg": constant(_PHILOX, tf.int32)})
@@ -135,11 +153,11 @@ def among_streams(node: Node, key: Node, salt: int, library: Library) -> Node:
     fixed = {"deterministic": True} if node.op.startswith("Fractional") else {}
     for stream in range(_STREAMS):
         arguments = list(map(functions.argument, types))
-        copy = stages.changed(node, arguments, seed=integers.salt(stream), seed2=salt, **fixed)
+        copy = stages.changed(node, arguments, seed=keys.salt(stream), seed2=salt, **fixed)
         results = [copy, *(Node(OUTPUT, [copy], index=index) for index in range(1, count))]
         branches.list.func.add(name=functions.add(library, "random_stream", arguments, results))
         library[branches.list.func[-1].name].signature.is_stateful = True
-    index = integers.node_of(integers.remainder(integers.mix(key, salt), _STREAMS))
+    index = integers.node_of(integers.remainder(keys.mix(key, salt), _STREAMS))
     return make(
         "Case",
         [make("Cast", [index], SrcT=tf.int64, DstT=tf.int32), *node.inputs],
@@ -153,9 +171,9 @@ def in_place_of_state(node: Node, key: Node, salt: int) -> Node:
     """Takes an op on the variable of a `tf.random.Generator` or of a Keras layer, and returns one that needs none."""
     if has_twin(node.op):
         return twin(node, key, salt)
-    seed = integers.pair(key, salt)
+    seed = keys.seed_of_op(key, salt)
     if node.op == "RngReadAndSkip":
-        return integers.random_bits(seed, [_GENERATOR_STATE_SIZE])
+        return keys.random_bits(seed, [_GENERATOR_STATE_SIZE])
     if node.op == "ReadVariableOp":
-        return integers.random_bits(seed, [2], tf.as_dtype(node.attr("dtype").type))
+        return keys.random_bits(seed, [2], tf.as_dtype(node.attr("dtype").type))
     return make("NoOp")

@@ -5,6 +5,7 @@ import functools
 from dataset_serialization._graph.loading.replay import functions, stages
 from dataset_serialization._graph.model import ops
 from dataset_serialization._graph.model.pipeline import ARGUMENT, OUTPUT, Node, Pipeline
+from dataset_serialization._tensorflow import protos
 
 LOOPS = frozenset({"While", "StatelessWhile"})
 
@@ -14,6 +15,7 @@ class View:
     effects: for each function, the nodes that run although no result needs them.
     top_level: the nodes of the pipeline itself, inputs first.
     nodes: those, and the nodes of every function.
+    compiled: the functions that XLA compiles. It ignores the seeds of their random ops, so here those have none.
     """
 
     def __init__(self, pipeline: Pipeline) -> None:
@@ -24,6 +26,10 @@ class View:
         self.effects = {name: functions.effects_of(self.library[name], body) for name, body in self.bodies.items()}
         self.nodes = self.top_level + [node for body in self.bodies.values() for node in body.nodes]
         self.owners = {node: name for name, body in self.bodies.items() for node in (*body.arguments, *body.nodes)}
+        marked = [name for name in names if _is_compiled(self.library[name])]
+        self.compiled = {*marked, *self.library.reachable(node for name in marked for node in self.bodies[name].nodes)}
+        for node in (node for name in self.compiled for node in self.bodies[name].nodes if _has_seeds(node)):
+            node.become(stages.changed(node, node.inputs, seed=0, seed2=0))
 
     @functools.cached_property
     def callers(self) -> dict[str, list[Node]]:
@@ -104,6 +110,14 @@ class View:
             else:
                 found.add(node)
         return found
+
+
+def _has_seeds(node: Node) -> bool:
+    return bool(node.attr("seed").i or node.attr("seed2").i)
+
+
+def _is_compiled(function: protos.FunctionDef) -> bool:
+    return "_XlaMustCompile" in function.attr and function.attr["_XlaMustCompile"].b
 
 
 def captured_input(caller: Node, function_attr: str) -> tuple[str, str] | None:
