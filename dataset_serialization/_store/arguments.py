@@ -12,9 +12,10 @@ _NAMES_SHOWN = 5
 
 
 def client_id(name: str, what: str = "A client's id") -> str:
+    """Returns the name as a plain `str`, so that a subclass is treated as the text that it equals."""
     if not isinstance(name, str):
         raise TypeError(f"{what} must be a str, not {type(name).__name__}: {name!r:.100}.")
-    return name
+    return str.__str__(name)  # For a member of an enum, `str(name)` and an f-string give "Site.PARIS".
 
 
 def encode(name: str, what: str = "A client's id") -> bytes:
@@ -37,13 +38,13 @@ def check_is_collection(values: Iterable[Any], what: str, of: str = "ids") -> No
 def sorted_ids(client_ids: Iterable[str], what: str) -> list[str]:
     """Returns each id once."""
     check_is_collection(client_ids, what)
-    return sorted({str(client_id(name)) for name in client_ids})
+    return sorted(set(map(client_id, client_ids)))
 
 
 def distinct_ids(client_ids: Iterable[str], what: str) -> list[str]:
     """Returns the ids in their order, and refuses a repeat."""
     check_is_collection(client_ids, what)
-    counts = collections.Counter(str(client_id(name)) for name in client_ids)
+    counts = collections.Counter(map(client_id, client_ids))
     for name, count in counts.items():
         if count > 1:
             raise ValueError(f"{what} holds {name!r} more than once.")
@@ -85,10 +86,11 @@ def about(client: str, error: Exception, problem: str = "") -> Exception | None:
 
 @contextlib.contextmanager
 def naming(client: str, problem: str = "") -> Iterator[None]:
-    """Says which client an error is about."""
+    """Says which client an error is about: in its message where its class allows that, and otherwise in a note."""
     try:
         yield
     except Exception as error:
         if named := about(client, error, problem):
             raise named from error
+        vars(error).setdefault("__notes__", []).append(f"While working on the client {client!r}.")
         raise

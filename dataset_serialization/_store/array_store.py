@@ -27,6 +27,7 @@ class ArrayStore(Mapping[str, Rows]):
         self._clients, self._sides = clients, sides
 
     def __getitem__(self, client_id: str) -> Rows:
+        client_id = arguments.client_id(client_id)
         return self._rows(client_id, self._clients.read(client_id), self._sides)
 
     def __contains__(self, client_id: object) -> bool:

@@ -2,37 +2,62 @@
 
 import numbers
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from dataset_serialization._store import arguments, sampling
 from dataset_serialization._store.source import ClientSource, Entry
 from dataset_serialization._store.stored import Stored
 
 
+class _Lookup(NamedTuple):
+    """Which of a selection's ids were in the store when `ClientSource.ids_version` had that value."""
+
+    ids_version: Any
+    existing_ids: list[str]
+
+
 class Selection:
-    """Reads the store as it is now: a chosen client that was deleted is left out."""
+    """All of a store's clients, or those with the `chosen` ids, which must be in sorted order.
+
+    It reads the store as it is now: a chosen client that was deleted is left out.
+    """
 
     def __init__(self, source: ClientSource, chosen: Iterable[str] | None = None) -> None:
         self.source = source
-        self._chosen = None if chosen is None else dict.fromkeys(chosen)  # In order.
+        self._chosen = None if chosen is None else dict.fromkeys(chosen)
+        self._last_lookup: _Lookup | None = None
 
     def chosen(self) -> list[str] | None:
         return None if self._chosen is None else list(self._chosen)
 
     def entries(self) -> Iterable[Entry]:
-        """As `ClientSource.scan`."""
+        """Returns the selected clients as they are now, in the order of their ids."""
         return self.source.scan() if self._chosen is None else self.source.find(list(self._chosen))
 
     def __iter__(self) -> Iterator[str]:
-        return (entry.client_id for entry in self.entries())
+        return (entry.client_id for entry in self.entries()) if self._chosen is None else iter(self._existing_ids())
 
     def __len__(self) -> int:
-        return self.source.count() if self._chosen is None else len(self.source.find(list(self._chosen)))
+        return self.source.count() if self._chosen is None else len(self._existing_ids())
+
+    def _existing_ids(self) -> list[str]:
+        """Returns the chosen ids that are in the store. They are looked up again only after a client came or went."""
+
+        def look_up() -> list[str]:
+            version, lookup = self.source.ids_version(), self._last_lookup
+            if lookup is None or lookup.ids_version != version:
+                lookup = self._last_lookup = _Lookup(version, [entry.client_id for entry in self.entries()])
+            return lookup.existing_ids
+
+        self.source.check_open()
+        return self.source.consistently(look_up)
 
     def __contains__(self, client_id: object) -> bool:
         self.source.check_open()
-        if not isinstance(client_id, str) or (self._chosen is not None and client_id not in self._chosen):
+        if not isinstance(client_id, str):
             return False
-        return bool(self.source.find([client_id]))
+        name = arguments.client_id(client_id)
+        return (self._chosen is None or name in self._chosen) and bool(self.source.find([name]))
 
     def require(self, client_ids: Sequence[str]) -> list[Entry]:
         for client_id in client_ids:
@@ -55,11 +80,12 @@ class Selection:
         draw = {name: arguments.integer(value, name) for name, value in given.items()}
         if among is None and self._chosen is None:
             return self.source.consistently(lambda: self.source.ids_at(sampling.draw(self.source.count(), **draw)))
-        population = list(self) if among is None else self._present(among, "among")
+        population = self._existing_ids() if among is None else self._present(among, "among")
         return [population[position] for position in sampling.draw(len(population), **draw)]
 
     def subset(self, client_ids: Iterable[str]) -> "Selection":
-        return Selection(self.source, self._present(client_ids, "client_ids"))
+        version = self.source.ids_version()  # Taken first, so that a change during the lookup is noticed later.
+        return self._of_existing(self._present(client_ids, "client_ids"), version)
 
     def _present(self, client_ids: Iterable[str], what: str) -> list[str]:
         in_order = arguments.sorted_ids(client_ids, what)
@@ -67,11 +93,17 @@ class Selection:
         return in_order
 
     def split_clients(self, fraction: float, seed: int) -> tuple["Selection", "Selection"]:
-        """The sides are fixed now, so that no later change moves a client from one to the other."""
-        client_ids = list(self)
+        """Returns the train and the test clients. They are fixed now, so that no later change moves one across."""
+        version, client_ids = self.source.consistently(lambda: (self.source.ids_version(), list(self)))
         test = sampling.held_out_clients(fraction, seed, client_ids)
         train = [client_id for client_id in client_ids if client_id not in test]
-        return Selection(self.source, train), Selection(self.source, sorted(test))
+        return self._of_existing(train, version), self._of_existing(sorted(test), version)
+
+    def _of_existing(self, client_ids: list[str], ids_version: Any) -> "Selection":
+        """Returns a selection of ids that were just found in the store, and so need no other lookup."""
+        chosen = Selection(self.source, client_ids)
+        chosen._last_lookup = _Lookup(ids_version, client_ids)
+        return chosen
 
 
 def split_arguments(test_fraction: float, seed: int, by: str) -> tuple[float, int]:

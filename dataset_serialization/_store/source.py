@@ -111,6 +111,10 @@ class ClientSource(abc.ABC):
         """Calls `work`, all of whose reads in this thread see one state. A source that can change overrides this."""
         return work()
 
+    def ids_version(self) -> Any:
+        """Returns a value that changes whenever a client comes or goes. A source that can change overrides this."""
+        return None
+
     def groups(self, entries: Iterable[Entry]) -> Iterator[list[Entry]]:
         """Yields the entries in runs that are best fetched at once, and that fit in memory."""
         return ([entry] for entry in entries)

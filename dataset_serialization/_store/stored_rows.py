@@ -59,6 +59,11 @@ class RowsFormat:
 def for_spec(element_spec: Any, leaves: Sequence[Leaf], **more: Any) -> RowsFormat:
     """Takes the spec as JSON. `more` goes into the graph's header."""
     header = {"kind": stored.ROWS, "element_spec": element_spec, "leaves": leaf_kinds.to_json(leaves), **more}
+    return for_header(header)
+
+
+def for_header(header: dict[str, Any]) -> RowsFormat:
+    """Returns the format whose graph has this header."""
     return _for_header(json.dumps(header))
 
 

@@ -2,13 +2,17 @@
 
 import collections
 import datetime
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import tensorflow as tf
 from absl.testing import absltest, parameterized
+from tensorflow.python.data.experimental.ops import distribute
 
-from dataset_serialization import ClientStore
+from dataset_serialization import ClientStore, partitioners
+from dataset_serialization._cli import stores
+from dataset_serialization._store.datasets import batches
 from tests.store.support import StoreTestCase, contents, numbers, values
 
 D = tf.data.Dataset
@@ -52,10 +56,8 @@ class PartitionTest(StoreTestCase):
         once = iter(range(3000))
         store = self.open(record="never", max_recorded_elements=1)
         store.update({"0": numbers(-1), "other": numbers(-2)})
-        with self.assertWarnsRegex(UserWarning, "replaces the clients '0'.*if_exists"):
-            store.add_partitioned(
-                D.from_generator(lambda: once, output_signature=store.element_spec), lambda x: x // 1500
-            )
+        pooled = D.from_generator(lambda: once, output_signature=store.element_spec)
+        store.add_partitioned(pooled, lambda x: x // 1500, if_exists="replace")
         self.assertEqual(list(store), ["0", "1", "other"])
         np.testing.assert_array_equal(store["1"].batch(2000).get_single_element(), np.arange(1500, 3000))
         self.assertEqual(store.cardinality("0"), 1500)
@@ -85,13 +87,49 @@ class PartitionTest(StoreTestCase):
     def test_if_exists(self):
         store = self.open()
         store.update({"0": numbers(-1), "1": D.range(-3, -1), "other": numbers(-4)})
-        with self.assertRaisesRegex(ValueError, "'0', '1' already"):
-            store.add_partitioned(np.arange(4), lambda x: x % 3, if_exists="error")
+        with self.assertRaisesRegex(ValueError, "'0', '1' already.*if_exists"):
+            store.add_partitioned(np.arange(4), lambda x: x % 3)
+        self.assertEqual(list(store), ["0", "1", "other"])
         store.add_partitioned(np.arange(4), lambda x: x % 3, if_exists="append")
         self.assertEqual(contents(store), {"0": [-1, 0, 3], "1": [-3, -2, 1], "2": [2], "other": [-4]})
         store.add_partitioned(np.arange(2), lambda x: x, if_exists="replace")
         self.assertEqual(contents(store), {"0": [0], "1": [1], "2": [2], "other": [-4]})
         self.assertRaisesRegex(ValueError, "if_exists", store.add_partitioned, np.arange(2), abs, if_exists="skip")
+
+    @parameterized.product(sizes=[(10, 11), (11, 10), (4, 3)], if_exists=["error", "replace", "append"])
+    def test_a_second_numbered_partition_is_refused_until_the_store_is_cleared(self, sizes, if_exists):
+        store, (first, second) = self.open(), map(partitioners.iid, sizes)
+        store.add_partitioned(np.arange(44), first)
+        before = store.counts()
+        self.assertRaisesRegex(
+            ValueError, r"clear\(\)", store.add_partitioned, np.arange(44), second, if_exists=if_exists
+        )
+        self.assertEqual(store.counts(), before)
+        store.clear()
+        store.add_partitioned(np.arange(44), second, if_exists=if_exists)
+        self.assertEqual((len(store), sum(store.counts().values())), (sizes[1], 44))
+
+    def test_a_partition_may_replace_one_whose_ids_it_covers(self):
+        store = self.open()
+        store.update({"server": numbers(-1), "²": numbers(-2)})
+        store.add_partitioned(np.arange(12), partitioners.iid(3))
+        store.add_partitioned(np.arange(12), partitioners.iid(4), if_exists="replace")
+        self.assertEqual(store.counts(), {"0": 3, "1": 3, "2": 3, "3": 3, "server": 1, "²": 1})
+
+    def test_nothing_is_appended_to_an_endless_client(self):
+        store = self.open()
+        for endless in D.range(3).repeat(), D.range(3).repeat().filter(lambda x: x > 0):
+            store["0"] = endless
+            with self.assertRaisesRegex(ValueError, "'0'.*endless"):
+                store.add_partitioned(np.arange(1), lambda x: x, if_exists="append")
+
+    def test_appending_keeps_the_attributes(self):
+        store = self.open()
+        for client in numbers(5), D.range(5, 6):
+            client.class_names = ["cat"]
+            store["0"] = client
+            store.add_partitioned(np.arange(1), lambda x: x, if_exists="append")
+            self.assertEqual((values(store["0"]), store["0"].class_names), ([5, 0], ["cat"]))
 
     @parameterized.parameters(
         ({"z": [1, 2], "user": ["a", "b"], "b": ([3, 4],)}, "user", {"z": 1, "b": (3,)}),
@@ -115,6 +153,49 @@ class PartitionTest(StoreTestCase):
         with self.open() as store:
             store.add_partitioned(np.arange(3000 * 40).reshape(-1, 4), lambda row: row[0] // 40)
         self.assertLess(self.path.stat().st_size / 3000 - 320, 250)
+
+
+def batches_of_sizes(sizes):
+    """Batches of a dense, a ragged and a sparse leaf, with that many rows each."""
+
+    def batch(size):
+        rows = tf.range(size, dtype=tf.int64) + 100
+        ragged = tf.ragged.range(rows % 3)
+        return {"x": tf.cast(rows, tf.float32), "ragged": ragged, "sparse": tf.sparse.from_dense(rows[:, None] % 2)}
+
+    return numbers(*sizes).map(batch)
+
+
+def reported_batch_size(dataset):
+    return int(distribute.compute_batch_size(dataset))
+
+
+class AppendToBatchesTest(StoreTestCase):
+    def append(self, first, more):
+        store = self.open(record="all")
+        store["7"] = first
+        store.add_partitioned(more, lambda *batch: tf.constant(7), if_exists="append")
+        return store
+
+    @parameterized.parameters(([4, 4], 4), ([4, 1], 4), ([2, 3, 4], 4), ([5], -1), ([0, 4], -1))
+    def test_each_batch_stays_as_it_was(self, sizes, batch_size):
+        first, more = batches_of_sizes([10]).unbatch().ragged_batch(4), batches_of_sizes(sizes)
+        self.open("w", element_spec=more.element_spec)["other"] = more
+        store = self.append(first, more)
+        self.assertEqual(values(store["7"]), values(first) + values(more))
+        self.assertEqual((len(store["7"]), reported_batch_size(store["7"])), (3 + len(sizes), batch_size))
+        stores.verify(self.path, ())
+
+    def test_leaves_of_different_lengths(self):
+        first = D.range(6).map(lambda x: (x, x)).batch(4)
+        more = numbers(4).map(lambda size: (tf.range(size), tf.range(size - 1)))
+        self.assertEqual(values(self.append(first, more)["7"]), values(first) + values(more))
+
+    def test_a_client_whose_header_an_append_of_release_2_left_behind(self):
+        first, more = D.range(10).batch(4), D.range(100, 108).batch(4)
+        with mock.patch.object(batches, "to_field", return_value=[4, 1]):  # What is true of `first` alone.
+            store = self.append(first, more)
+        self.assertEqual(values(store["7"]), values(first) + values(more))
 
 
 class DataFrameTest(StoreTestCase):

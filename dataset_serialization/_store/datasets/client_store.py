@@ -129,9 +129,7 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
 
         self._file().atomically(delete_all)
 
-    def add_partitioned(
-        self, pooled: Any, key_fn: Any, *, drop_key: bool = False, if_exists: str | None = None
-    ) -> None:
+    def add_partitioned(self, pooled: Any, key_fn: Any, *, drop_key: bool = False, if_exists: str = "error") -> None:
         """Writes one client for each key, in one transaction. Each client's elements keep their order.
 
         A dataset is read once. Its elements wait in a temporary file, so memory holds only their keys or labels.
@@ -142,8 +140,16 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
                 element as `Dataset.map` would give it; one that TensorFlow cannot trace is called eagerly, which is
                 slower. A key is one string or integer, whose text is the id.
             drop_key: whether to leave the field that `key_fn` names out of the elements.
-            if_exists: for a key that is a client already: "replace", "append" or "error" (a `ValueError`). None
-                replaces it with a warning.
+            if_exists: what to do with a key that is a client already: "error", "replace" or "append".
+
+        Raises:
+            ValueError: a key is a client already, and `if_exists` is "error". Or `key_fn` is a partitioner, and the
+                store has numbered clients that are not among its ids; call `clear()` first.
+
+        Example:
+            >>> store.add_partitioned({"user": ["ann", "bo", "ann"], "stars": [5, 3, 4]}, "user")
+            >>> store.counts()
+            {'ann': 2, 'bo': 1}
         """
         partitioning.add(self._file(), pooled, key_fn, drop_key, if_exists, self._options, self._loader)
 

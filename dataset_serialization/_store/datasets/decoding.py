@@ -15,12 +15,12 @@ from dataset_serialization._errors import CorruptDataError, parsing
 from dataset_serialization._graph.loading import binding
 from dataset_serialization._graph.model import arrays, row_sources
 from dataset_serialization._graph.model.pipeline import Library, Node, Pipeline, constant, make
-from dataset_serialization._graph.model.row_sources import Batches, RowSource
+from dataset_serialization._graph.model.row_sources import RowSource
 from dataset_serialization._reader import Allow
 from dataset_serialization._rows import checking
 from dataset_serialization._rows.table import Table
 from dataset_serialization._store import stored, stored_rows
-from dataset_serialization._store.datasets import graph_form
+from dataset_serialization._store.datasets import batches, graph_form
 from dataset_serialization._store.stored import Stored
 from dataset_serialization._store.stored_rows import RowsFormat
 from dataset_serialization._structure import codec
@@ -48,7 +48,8 @@ def traits_of(client: Stored) -> Traits:
 def to_pipeline(client: Stored, allow: Allow, stand_ins: bool, to_run: bool = True) -> Pipeline:
     """Returns a pipeline that has passed the audit. Only `to_run` unpacks embedded files."""
     if rows_format := stored_rows.of_graph(client.graph):
-        return rows_pipeline(rows_format, table_of(rows_format, client), stand_ins)
+        table = table_of(rows_format, client)
+        return rows_pipeline(rows_format, table, stand_ins, not batches.are_misstated(rows_format, table))
     if client.graph:
         pipeline, _ = graph_form.read(client)
         pipeline.element_spec = codec.decode(spec_document(client), stand_ins=stand_ins)
@@ -92,15 +93,11 @@ def table_of(rows_format: RowsFormat, client: Stored) -> Table:
     return table
 
 
-def rows_pipeline(rows_format: RowsFormat, table: Table, stand_ins: bool, is_whole: bool = True) -> Pipeline:
-    """`is_whole` is false for some of a client's rows."""
+def rows_pipeline(rows_format: RowsFormat, table: Table, stand_ins: bool, shows_batch_size: bool) -> Pipeline:
+    """Returns a pipeline of the table's rows. With `shows_batch_size`, it batches them again as the header says."""
     source = _source(rows_format.leaves, table)
-    if is_whole and "batches" in rows_format.header:
-        with parsing("the client's batches"):
-            size, *from_the_end = map(int, rows_format.header["batches"])
-            if size <= 0 or not all(0 < row <= table.count for row in from_the_end):
-                raise ValueError("they do not fit its rows")
-        source = dataclasses.replace(source, batches=Batches(size, tuple(table.count - row for row in from_the_end)))
+    if shows_batch_size:
+        source = dataclasses.replace(source, batches=batches.stated(rows_format, table.count))
     pipeline = pipeline_over(rows_format, source, constant(table.count, tf.int64))
     pipeline.element_spec = codec.decode(rows_format.element_spec, stand_ins=stand_ins)
     return pipeline

@@ -13,7 +13,7 @@ from dataset_serialization._graph.model import arrays
 from dataset_serialization._graph.model.pipeline import Pipeline
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._store import arguments, stored, stored_rows
-from dataset_serialization._store.datasets import decoding, graph_form, plain_rows
+from dataset_serialization._store.datasets import batches, decoding, graph_form, plain_rows
 from dataset_serialization._store.sqlite.store import SqliteStore, Writer
 from dataset_serialization._store.stored import Facts, Stored
 from dataset_serialization._structure import codec
@@ -37,7 +37,7 @@ def put(
     first_spec: Any = None,
 ) -> None:
     """Stores the dataset with the shared spec, which for the first client is `first_spec` or else its own."""
-    arguments.client_id(client_id)
+    client_id = arguments.client_id(client_id)
     shared = store.spec_document()
     with arguments.naming(client_id):
         datasets.check_is_dataset(dataset)
@@ -96,8 +96,8 @@ def of_pipeline(
     marks: dict[str, Any] = {"traits": True} if attributes else {}
     if rows := plain_rows.of_pipeline(pipeline):
         header = {"options": base64.b64encode(rows.options).decode()} if rows.options else {}
-        if rows.batches:  # From the end, so that clients of different lengths share the graph.
-            marks["batches"] = [rows.batches.size, *(rows.table.count - row for row in rows.batches.short)]
+        if rows.batches:
+            marks[batches.FIELD] = batches.to_field(rows.batches, rows.table.count)
         rows_format = stored_rows.for_spec(spec_document, arrays.leaves_of(pipeline.element_spec), **header, **marks)
         return rows_format.write(rows.table, options, attributes)
     is_unseeded = bool(randomness.unseeded_ops(pipeline.nodes(), pipeline.library))

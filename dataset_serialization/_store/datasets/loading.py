@@ -15,7 +15,15 @@ from dataset_serialization._graph.model.pipeline import Pipeline, constant
 from dataset_serialization._options import Policy
 from dataset_serialization._rows.table import Table
 from dataset_serialization._store import arguments, stored_rows
-from dataset_serialization._store.datasets import decoding, preprocessing, seeding, splitting, step_graphs, templates
+from dataset_serialization._store.datasets import (
+    batches,
+    decoding,
+    preprocessing,
+    seeding,
+    splitting,
+    step_graphs,
+    templates,
+)
 from dataset_serialization._store.datasets.preprocessing import Preprocessing, Step
 from dataset_serialization._store.source import Pin
 from dataset_serialization._store.splits import Split
@@ -103,7 +111,7 @@ class Loader:
     def _call(self, client_id: str, client: Stored, seed: int | None) -> templates.Call | None:
         rows_format, depth = stored_rows.of_graph(client.graph), len(self._first_splits)
         steps = [step for step in self.steps[depth:] if isinstance(step, Preprocessing)]
-        if rows_format is None or "batches" in rows_format.header or depth + len(steps) < len(self.steps):
+        if rows_format is None or batches.FIELD in rows_format.header or depth + len(steps) < len(self.steps):
             return None
         self._check_steps_fit(client)
         graphs = tuple(step.graph(self.allow, depth + index) for index, step in enumerate(steps))
@@ -118,7 +126,8 @@ class Loader:
     def _pipeline(self, client_id: str, client: Stored) -> Pipeline:
         if rows_format := stored_rows.of_graph(client.graph):
             table, done = self._table(client_id, client, rows_format), len(self._first_splits)
-            pipeline = decoding.rows_pipeline(rows_format, table, self._takes_stand_ins, is_whole=not done)
+            shows_batch_size = not done and not batches.are_misstated(rows_format, table)
+            pipeline = decoding.rows_pipeline(rows_format, table, self._takes_stand_ins, shows_batch_size)
         else:
             pipeline, done = decoding.to_pipeline(client, self.allow, self._takes_stand_ins), 0
         self._check_steps_fit(client)

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from dataset_serialization import _memory
-from dataset_serialization._errors import warn
-from dataset_serialization._graph.model import arrays
+from dataset_serialization._archive.traits import Traits
+from dataset_serialization._graph.model import arrays, restored
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._progress import progress
 from dataset_serialization._rows import leaves as leaf_kinds
@@ -17,7 +17,7 @@ from dataset_serialization._rows import strings, writing
 from dataset_serialization._rows import table as tables
 from dataset_serialization._rows.table import Table
 from dataset_serialization._store import arguments, stored_rows
-from dataset_serialization._store.datasets import decoding, encoding, keys, pooled
+from dataset_serialization._store.datasets import batches, decoding, encoding, keys, pooled, splitting
 from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._store.datasets.pooled import Pooled
 from dataset_serialization._store.partitioning.schemes import Partitioner
@@ -35,20 +35,21 @@ def add(
     given: Any,
     key_fn: Any,
     drop_key: bool,
-    if_exists: str | None,
+    if_exists: str,
     options: WriterOptions,
     loader: Loader,
 ) -> None:
+    """Writes one client for each key, in one transaction. The arguments are those of `add_partitioned`."""
     _check_options(key_fn, drop_key, if_exists)
     with runtime.on_host():
         examples, client_ids, owners = _assign(given, key_fn, drop_key)
 
         def write(writer: Writer) -> None:
+            if isinstance(key_fn, Partitioner):
+                _check_replaces_whole_partition(store, client_ids)
             existing = [entry.client_id for entry in store.find(client_ids)]
             if existing and if_exists == "error":
                 raise ValueError(f"The store has the clients {arguments.some_of(existing)} already. {_CHOICES}")
-            if existing and if_exists is None:
-                warn(f"add_partitioned replaces the clients {arguments.some_of(existing)}. {_CHOICES}")
             table, rows_format = _fitted(store, writer, examples, loader.own_spec)
             extended = set(existing if if_exists == "append" else ())
 
@@ -77,10 +78,22 @@ def add(
 _CHOICES = 'Pass if_exists="replace" to replace them, or "append" to add to them.'
 
 
-def _check_options(key_fn: Any, drop_key: bool, if_exists: str | None) -> None:
-    if if_exists not in (None, "replace", "append", "error"):
+def _check_replaces_whole_partition(store: SqliteStore, client_ids: list[str]) -> None:
+    """Refuses a store with other numbered clients. They come from an earlier partition, whose examples would stay."""
+    own = set(client_ids)
+    others = [name for name, _, _ in store.scan() if name.isascii() and name.isdigit() and name not in own]
+    if others:
+        raise ValueError(
+            f"The store has the numbered clients {arguments.some_of(others)}, which are not among the partitioner's "
+            f"{client_ids[0]!r} to {client_ids[-1]!r}, so it would hold two partitions at once. Call clear() first, "
+            "or use another store."
+        )
+
+
+def _check_options(key_fn: Any, drop_key: bool, if_exists: str) -> None:
+    if if_exists not in ("error", "replace", "append"):
         kind = ValueError if isinstance(if_exists, str) else TypeError
-        raise kind(f"if_exists must be 'replace', 'append', 'error' or None, not {if_exists!r}.")
+        raise kind(f"if_exists must be 'error', 'replace' or 'append', not {if_exists!r}.")
     if not isinstance(drop_key, bool):
         raise TypeError(f"drop_key must be True or False, not {drop_key!r}.")
     if drop_key and (callable(key_fn) or isinstance(key_fn, Partitioner)):
@@ -157,12 +170,28 @@ def _forget_pages(table: Table) -> None:
 
 
 def _appended(client: Stored, rows: Table, rows_format: RowsFormat, options: WriterOptions, loader: Loader) -> Stored:
-    own_format = stored_rows.of_graph(client.graph)
+    """Returns the client with `rows` after its own elements. It keeps its attributes."""
+    own_format, traits = stored_rows.of_graph(client.graph), decoding.traits_of(client)
     if own_format is not None and own_format.leaves == rows_format.leaves:
-        table, attributes = own_format.read(client.data)
-        return own_format.write(writing.concatenate(own_format.leaves, [table, rows]), options, attributes)
-    if client.facts.cardinality == tf.data.INFINITE_CARDINALITY:
-        raise ValueError("It is endless, so what is appended would never be read.")
+        return _with_more_rows(own_format, own_format.read(client.data)[0], rows, traits, options)
     dataset = decoding.to_dataset(client, loader.allow, stand_ins=True)
-    longer = dataset.concatenate(decoding.of_table(rows, dataset.element_spec))
+    is_infinite = client.facts.cardinality == tf.data.INFINITE_CARDINALITY
+    is_unknown = client.facts.cardinality == tf.data.UNKNOWN_CARDINALITY
+    if is_infinite or (is_unknown and splitting.repeats_for_ever(restored.pipeline_of(dataset))):
+        raise ValueError("It is endless, so what is appended would never be read.")
+    longer = Traits(traits.attributes).give_to(dataset.concatenate(decoding.of_table(rows, dataset.element_spec)))
     return encoding.encode(longer, options, rows_format.element_spec).client
+
+
+def _with_more_rows(own_format: RowsFormat, own: Table, more: Table, traits: Traits, options: WriterOptions) -> Stored:
+    """Joins two tables. Recorded batches go on reporting their size only if the new rows are such batches too."""
+    table, header = writing.concatenate(own_format.leaves, [own, more]), dict(own_format.header)
+    before = batches.stated(own_format, own.count)
+    if before and (after := batches.measured(before.size, own_format.leaves, table)):
+        header[batches.FIELD] = batches.to_field(after, table.count)
+    elif not all(leaf.is_fixed for leaf in own_format.leaves):
+        header.pop(batches.FIELD, None)
+        traits = traits._replace(batch_size=0)
+        if not any(traits):
+            header.pop("traits", None)
+    return stored_rows.for_header(header).write(table, options, traits.packed())

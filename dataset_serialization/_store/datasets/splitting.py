@@ -46,7 +46,7 @@ def check_order_is_fixed(pipeline: Pipeline) -> None:
 def count(pipeline: Pipeline, dataset: tf.data.Dataset) -> int:
     """Takes the pipeline's dataset, and makes a pass over it if that is the only way."""
     size = int(dataset.cardinality())
-    if size == tf.data.UNKNOWN_CARDINALITY and not _repeats_for_ever(pipeline):
+    if size == tf.data.UNKNOWN_CARDINALITY and not repeats_for_ever(pipeline):
         # A repeat inside a function may hide that it never ends.
         limit = DEFAULT_MAX_ELEMENTS if any("Repeat" in op for op in pipeline.op_names()) else -1
         with datasets.without_debug_mode():
@@ -62,7 +62,8 @@ def _one_more(total: tf.Tensor, element: Any) -> tf.Tensor:
     return total + 1
 
 
-def _repeats_for_ever(pipeline: Pipeline) -> bool:
+def repeats_for_ever(pipeline: Pipeline) -> bool:
+    """Whether an endless `repeat` reaches the last stage, which a `filter` can hide from the cardinality."""
     endless: set[Node] = set()
     for node in pipeline.nodes():
         sources = [source in endless for source in node.inputs if source.is_stage]

@@ -42,6 +42,7 @@ class ClientView(Mapping[str, tf.data.Dataset]):
         return stored if own is None else coercion.as_element_spec(own, stored)
 
     def __getitem__(self, client_id: str) -> tf.data.Dataset:
+        client_id = arguments.client_id(client_id)
         return self._loader.load(client_id, self._clients.read(client_id))
 
     def __contains__(self, client_id: object) -> bool:
@@ -58,7 +59,8 @@ class ClientView(Mapping[str, tf.data.Dataset]):
 
         Only after `preprocess`, or a split of a client of unknown size, does it load the client.
         """
-        return self._counts(self._clients.require([arguments.client_id(client_id)]))[client_id]
+        client_id = arguments.client_id(client_id)
+        return self._counts(self._clients.require([client_id]))[client_id]
 
     def counts(self) -> dict[str, int]:
         """Returns each client's `cardinality`, in the order of the ids."""
