@@ -8,7 +8,7 @@ from typing import Any
 from dataset_serialization._errors import CorruptDataError, SerializationError
 from dataset_serialization._rows.form import Form
 from dataset_serialization._rows.rows import Rows
-from dataset_serialization._store import arguments, metadata, opening, selection, splits, stored_rows
+from dataset_serialization._store import arguments, metadata, opening, pin_conditions, selection, splits, stored_rows
 from dataset_serialization._store.selection import Selection
 from dataset_serialization._store.splits import Split
 from dataset_serialization._store.stored import Stored
@@ -88,8 +88,9 @@ class ArrayStore(Mapping[str, Rows]):
 
         def read() -> dict[str, Rows]:
             pin = source.pinned(*key)
-            sides = list(filter(None, map(splits.from_stored, pin.steps)))
-            if len(sides) < len(pin.steps):
+            _, steps = pin_conditions.separate(pin.steps)  # Rows read no file, and no seed changes them.
+            sides = list(filter(None, map(splits.from_stored, steps)))
+            if len(sides) < len(steps):
                 raise SerializationError(
                     f"The store pinned {arguments.describe_round(*key)} with preprocessing, which needs TensorFlow. "
                     "Read it with ClientStore.round."

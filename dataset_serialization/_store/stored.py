@@ -14,7 +14,7 @@ from dataset_serialization._errors import CorruptDataError, parsing
 from dataset_serialization._files import Buffer
 
 # The values of `kind` in a graph's header.
-ROWS, PIPELINE, PREPROCESSING, SPLIT = "rows", "pipeline", "preprocessing", "split"
+ROWS, PIPELINE, PREPROCESSING, SPLIT, CONDITIONS = "rows", "pipeline", "preprocessing", "split", "conditions"
 
 _ENDING = struct.Struct("<LL")  # The size of the index, and the CRC-32 of the graph and all that comes before it.
 _DEFLATED = 2**32 - 1  # In the place of that size.
@@ -48,6 +48,11 @@ class Stored(NamedTuple):
         return self._replace(data=b"".join(self.buffers()))
 
 
+def checksum(client: Stored) -> bytes:
+    """Returns a CRC-32 that covers all of a client that was read. Any form but a whole blob ends with one."""
+    return bytes(client.data[-4:]) if client.graph else zlib_ng.crc32(client.data).to_bytes(4, "little")
+
+
 def make_graph(header: dict[str, Any], parts: Sequence[Buffer] = ()) -> bytes:
     return b"".join(pack(b"", [[part] for part in parts], header))
 
@@ -56,7 +61,7 @@ def make_graph(header: dict[str, Any], parts: Sequence[Buffer] = ()) -> bytes:
 def open_graph(graph: bytes) -> tuple[dict[str, Any], list[memoryview]]:
     """Returns what `make_graph` was given. Callers share the header, so none may change it."""
     header, parts = unpack(b"", graph)
-    if not isinstance(header, dict) or header.get("kind") not in (ROWS, PIPELINE, PREPROCESSING, SPLIT):
+    if not isinstance(header, dict) or header.get("kind") not in (ROWS, PIPELINE, PREPROCESSING, SPLIT, CONDITIONS):
         raise CorruptDataError("The store is damaged: a graph is of no known kind.")
     return header, parts
 

@@ -11,8 +11,8 @@ import tensorflow as tf
 from typing_extensions import Unpack
 
 from dataset_serialization import _files, _options, _urls
-from dataset_serialization._store import arguments, metadata, opening, sampling
-from dataset_serialization._store.datasets import encoding, partitioning
+from dataset_serialization._store import arguments, metadata, opening
+from dataset_serialization._store.datasets import encoding, partitioning, pinning
 from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._store.datasets.view import ClientView
 from dataset_serialization._store.selection import Selection
@@ -34,7 +34,8 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
         mode: `"r"` reads, `"a"` creates or extends, and `"w"` starts empty. None overwrites another kind of file.
         element_spec: the containers to read the elements in. In a store that holds no data yet, it also becomes
             the shared spec, which is otherwise the first client's.
-        allow: what a client's pipeline may do, as for `deserialize_dataset`.
+        allow: what a client's pipeline or a pinned preprocessing may do, as for `deserialize_dataset`.
+        read_from: a folder or a file, or several, that they may read. By default they read no outside file.
         timeout: the seconds to wait for another writer, before `TimeoutError`.
         storage_options: for fsspec. A pickle of the store or of a view holds them.
 
@@ -56,16 +57,17 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
         *,
         element_spec: Any = None,
         allow: Iterable[str] = _options.DEFAULT_ALLOW,
+        read_from: _options.ReadFrom = (),
         timeout: float = DEFAULT_TIMEOUT,
         storage_options: _urls.StorageOptions = None,
         **options: Unpack[_options.WriterKeywords],
     ) -> None:
         _check_mode_and_timeout(mode, timeout)
         self._options = _options.WriterOptions(**options)
-        loader = Loader(_options.permissions(allow), element_spec)
+        loader = Loader(_options.permissions(allow, read_from), element_spec)
         if element_spec is not None:
             coercion.as_element_spec(element_spec, None)  # Refuses what is no spec, before "w" erases anything.
-        super().__init__(Selection(opening.open_source(path, mode, timeout, storage_options)), loader)
+        super().__init__(Selection(opening.open_source(path, mode, timeout, storage_options)), loader, set())
         if mode == "w":
             self._file().atomically(Writer.erase)
             if self._file().storage_facts()["unused"]:
@@ -105,7 +107,9 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
 
         def put_all(writer: Writer) -> None:
             for client_id, dataset in itertools.chain(pairs, named.items()):
-                encoding.put(file, writer, client_id, dataset, self._options, self._loader.own_spec)
+                facts = encoding.put(file, writer, client_id, dataset, self._options, self._loader.own_spec)
+                if facts.reads_outside_files:
+                    self._own_clients.update(entry.key for entry in file.find([client_id]))
 
         file.atomically(put_all)
 
@@ -154,18 +158,32 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
         partitioning.add(self._file(), pooled, key_fn, drop_key, if_exists, self._options, self._loader)
 
     def pin_round(
-        self, round_number: int, client_ids: Iterable[str], run: str = "default", *, seed: int | None = None
+        self,
+        round_number: int,
+        client_ids: Iterable[str],
+        run: str = "default",
+        *,
+        seed: int | None = None,
+        check_files: bool = True,
     ) -> None:
         """Keeps these clients' data as it is now, with no copy, whatever happens to the clients later.
 
-        With a `seed`, `round` gives what `cohort` does. It warns of a client whose replay could differ: one that
-        reads outside files or, with no `seed`, draws unseeded random numbers.
+        With a `seed`, `round` gives what `cohort` does. With none, it gives what `store[id]` does. A round that could
+        not be had again is refused. The arguments are those of `ClientView.pin_round`.
 
         Raises:
-            ValueError: the run has already pinned this round, or an id is repeated.
+            ValueError: the run has already pinned this round, an id is repeated, a client needs a `seed`, the datasets
+                of a mapping are not what would be pinned, or `check_files` is true and the files cannot be known.
             KeyError: an id is not in the store.
+
+        Example:
+            >>> store.pin_round(1, ["ann", "bo"])
+            >>> del store["ann"]
+            >>> list(store.round(1))
+            ['ann', 'bo']
         """
-        self._pin(round_number, client_ids, run, None if seed is None else arguments.integer(seed, "seed"))
+        checked_seed = None if seed is None else arguments.integer(seed, "seed")
+        self._pin(round_number, client_ids, run, checked_seed, check_files)
 
     def unpin_round(self, round_number: int, run: str = "default") -> None:
         """Forgets a pinned round, and any data that only it used. Raises `KeyError` if it is not pinned."""
@@ -176,14 +194,10 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
 
         Raises:
             KeyError: the round is not pinned.
+            SerializationError: an outside file has changed since the pin, or the pin is from a newer release.
+            NotAllowedError: a client or the pinned preprocessing needs more than `allow` and `read_from` grant.
         """
-        source, (run, number) = self._clients.source, arguments.round_key(run, round_number)
-        pin, clients = source.consistently(lambda: (pin := source.pinned(run, number), source.fetch(pin.clients)))
-        loader, cohort = self._loader.for_pin(pin), {}
-        for (client_id, _, _), client in zip(pin.clients, clients, strict=True):
-            seed = None if pin.seed is None else sampling.client_seed(pin.seed, number, client_id)
-            cohort[client_id] = loader.load(client_id, client, seed)
-        return cohort
+        return pinning.replay(self._clients.source, self._loader, *arguments.round_key(run, round_number))
 
     def rounds(self, run: str = "default") -> list[int]:
         """Returns the numbers of the run's pinned rounds, in order."""

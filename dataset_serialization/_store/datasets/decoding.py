@@ -11,7 +11,7 @@ import tensorflow as tf
 from dataset_serialization import _reader
 from dataset_serialization._archive import file_members
 from dataset_serialization._archive.traits import NO_TRAITS, Traits
-from dataset_serialization._errors import CorruptDataError, parsing
+from dataset_serialization._errors import CorruptDataError, SerializationError, parsing
 from dataset_serialization._graph.loading import binding
 from dataset_serialization._graph.model import arrays, row_sources
 from dataset_serialization._graph.model.pipeline import Library, Node, Pipeline, constant, make
@@ -28,13 +28,22 @@ from dataset_serialization._tensorflow import protos, runtime, variants
 
 
 def to_dataset(client: Stored, allow: Allow, stand_ins: bool = False) -> tf.data.Dataset:
-    if not client.graph:
-        return _reader.read_dataset(client.data, allow=allow, stand_ins=stand_ins)
+    """Returns the client's dataset as it was written, with no step and no seed."""
     with runtime.on_host():
         pipeline = to_pipeline(client, allow, stand_ins)
         is_rows = stored_rows.of_graph(client.graph) is not None
         guarded = pipeline if is_rows else _reader.audit_of(pipeline).guarded(allow)
-    return traits_of(client).give_to(_reader.bind(pipeline, guarded, writer_of(client)))
+    return traits_of(client).give_to(bind(pipeline, guarded, client))
+
+
+def bind(pipeline: Pipeline, guarded: Pipeline, client: Stored) -> tf.data.Dataset:
+    """Builds a client's dataset. Its bytes have matched their checksum by now, so a failure here is not damage."""
+    try:
+        return binding.bind(pipeline, guarded)
+    except tf.errors.OpError as error:
+        raise SerializationError(
+            f"TensorFlow {tf.__version__} cannot build its graph (the writer had {writer_of(client)}): {error.message}"
+        ) from error
 
 
 def traits_of(client: Stored) -> Traits:

@@ -35,8 +35,8 @@ def put(
     dataset: tf.data.Dataset,
     options: WriterOptions,
     first_spec: Any = None,
-) -> None:
-    """Stores the dataset with the shared spec, which for the first client is `first_spec` or else its own."""
+) -> Facts:
+    """Stores the dataset, and returns its facts. The first client sets the shared spec: `first_spec`, or its own."""
     client_id = arguments.client_id(client_id)
     shared = store.spec_document()
     with arguments.naming(client_id):
@@ -45,6 +45,7 @@ def put(
         if shared is None:
             writer.set_spec(encoded.spec_document)
         writer.put(client_id, encoded.client)
+    return encoded.client.facts
 
 
 def put_encoded(store: SqliteStore, writer: Writer, client_id: str, encoded: Encoded, options: WriterOptions) -> None:

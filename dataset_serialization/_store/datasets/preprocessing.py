@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -34,12 +34,14 @@ class Preprocessing:
     Attributes:
         python_stage: what keeps the graph from leaving this process, if anything does.
         retracing: for such a graph, the arguments of `trace`.
+        is_own: whether it is the caller's own function, which needs no grant, and not a graph from a pin.
     """
 
     form: Stored
     element_spec: Any
     python_stage: str = ""
     retracing: tuple[Any, ...] = ()
+    is_own: bool = True
 
     @property
     def header(self) -> dict[str, Any]:
@@ -61,8 +63,8 @@ class Preprocessing:
         raise ValueError(f"Its elements are {given}, and the preprocessing was traced for {traced}. Make a new view.")
 
     def graph(self, allow: Allow, depth: int) -> step_graphs.Graph:
-        """`depth` is the number of steps before this one."""
-        return step_graphs.of(self.form, allow, bool(self.python_stage), depth)
+        """Returns the step as nodes, audited unless it is the caller's own. `depth` counts the steps before it."""
+        return step_graphs.of(self.form, None if self.is_own else allow, bool(self.python_stage), depth)
 
     def to_stored(self) -> Stored:
         if self.python_stage:
@@ -76,8 +78,17 @@ class Preprocessing:
 Step = Split | Preprocessing
 
 
+def are_same(steps: Sequence[Step], others: Sequence[Step]) -> bool:
+    """Whether two views do the same to a client. Two traces of one function count as the same."""
+
+    def stored_forms(some: Sequence[Step]) -> list[Any]:
+        return [step if isinstance(step, Split) else step.form[:2] for step in some]
+
+    return stored_forms(steps) == stored_forms(others)
+
+
 def from_stored(step: Stored) -> Step:
-    """A class of the elements that is not loaded gets a stand-in, since a replay needs none of the user's code."""
+    """Returns a pinned step. A class that is not loaded gets a stand-in, as a replay needs none of the user's code."""
     if split := splits.from_stored(step):
         return split
     with parsing("the pinned preprocessing"):
@@ -85,7 +96,7 @@ def from_stored(step: Stored) -> Step:
         if header["kind"] != stored.PREPROCESSING or "input_spec" not in header:
             raise ValueError("its graph is of another kind")
         document = header["element_spec"]
-    return Preprocessing(step._replace(data=bytes(step.data)), codec.decode(document, stand_ins=True))
+    return Preprocessing(step._replace(data=bytes(step.data)), codec.decode(document, stand_ins=True), is_own=False)
 
 
 def to_state(step: Step) -> dict[str, Any]:

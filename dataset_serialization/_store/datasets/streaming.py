@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from dataset_serialization import _memory
 from dataset_serialization._store import opening
-from dataset_serialization._store.datasets.loading import Loader
+from dataset_serialization._store.datasets.loading import Loader, naming
 from dataset_serialization._store.source import ClientSource, Entry
 from dataset_serialization._store.stored import Stored
 from dataset_serialization._tensorflow import datasets, runtime, specs, tensors, variants
@@ -93,11 +93,16 @@ def _chain(flat: Flat, is_numbered: bool) -> Any:
 
 
 def _inner(loader: Loader, client_id: str, client: Stored, seed: int | None, flat: Flat) -> tf.Tensor:
-    """An iterator keeps each function that it has run, with its state. So a client with its own gets its own."""
+    """Returns one client's variant. A client that cannot use a template gets an iterator of its own.
+
+    The outer iterator would otherwise keep every client's functions alive, with their state.
+    """
     variant = loader.shared_variant(client_id, client, seed)
     if variant is not None:
         return variant
-    iterator = variants.new_iterator(datasets.variant_of(loader.load(client_id, client, seed)), flat)
+    dataset = loader.load(client_id, client, seed)
+    with naming(client_id):
+        iterator = variants.new_iterator(datasets.variant_of(dataset), flat)
     return runtime.call(_rest_of_iterator(flat), iterator)
 
 

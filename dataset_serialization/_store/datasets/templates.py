@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from dataset_serialization._graph.analysis import randomness
+from dataset_serialization._graph.analysis import file_names, randomness
 from dataset_serialization._graph.loading import isolation
 from dataset_serialization._graph.loading.replay import options, rewrite
 from dataset_serialization._graph.model import arrays, ops, row_functions, to_proto
@@ -28,7 +28,7 @@ from dataset_serialization._graph.model.restored import RestoredDataset
 from dataset_serialization._graph.model.row_sources import RowSource
 from dataset_serialization._rows import table as tables
 from dataset_serialization._rows.table import Table
-from dataset_serialization._store.datasets import decoding, seeding
+from dataset_serialization._store.datasets import decoding, empty_shuffles, seeding
 from dataset_serialization._store.datasets.step_graphs import Graph
 from dataset_serialization._store.stored_rows import RowsFormat
 from dataset_serialization._tensorflow import functions, protos, specs, variants
@@ -54,12 +54,13 @@ class Call(NamedTuple):
 
 
 def call_for(
-    rows_format: RowsFormat, table: Table, graphs: tuple[Graph, ...], client_id: str, seed: int | None
+    rows_format: RowsFormat, table: Table, graphs: tuple[Graph, ...], client_id: str, seed: int | None, seed_rules: int
 ) -> Call | None:
-    """Returns None where clients cannot share their ops."""
+    """Returns the client as a call of a template, or None where clients cannot share their ops."""
     layout, held = tables.describe(table)
     is_small = sum(array.nbytes for array in held) <= _SMALL_CLIENT_BYTES
-    template = _template(rows_format, json.dumps(layout), graphs, seed is not None, seed is not None and is_small)
+    rules = None if seed is None else seed_rules
+    template = _template(rows_format, json.dumps(layout), graphs, rules, seed is not None and is_small)
     if template is None:
         return None
     numbers = table.count, seeding.own_seed(client_id), 0 if seed is None else rewrite.key_of(seed)
@@ -86,8 +87,9 @@ class _Template(NamedTuple):
 
 @functools.lru_cache(maxsize=32)
 def _template(
-    rows_format: RowsFormat, layout: str, graphs: tuple[Graph, ...], is_seeded: bool, starts_quickly: bool
+    rows_format: RowsFormat, layout: str, graphs: tuple[Graph, ...], seed_rules: int | None, starts_quickly: bool
 ) -> _Template | None:
+    """Builds the template for the clients whose rows have that layout. `seed_rules` is None if they get no seed."""
     fields = row_functions.fields_by_array(rows_format.leaves, json.loads(layout))
     dtypes = [tf.as_dtype(fields[index].dtype) for index in range(len(fields))]
     every_blank = [make(_BLANK, dtype=dtype, _position=at) for at, dtype in enumerate([*dtypes, *[tf.int64] * 3])]
@@ -96,10 +98,11 @@ def _template(
     pipeline = decoding.pipeline_over(rows_format, source, count)
     for graph in graphs:
         graph.append_to(pipeline, own_seed)
-    if not pipeline.op_names().isdisjoint(ops.PATH_INPUTS):  # The audit has to see each client's names of files.
+    if file_names.opens_files(pipeline):  # The audit has to see each client's names of files.
         return None
-    if is_seeded:
-        pipeline = seeding.with_seed(pipeline, seed)
+    if seed_rules is not None:
+        pipeline = seeding.with_seed(pipeline, seed, seed_rules)
+    empty_shuffles.allow(pipeline)
     root = _starting_quickly(pipeline.root, pipeline.element_spec) if starts_quickly else pipeline.root
     for node in in_order([root]):  # The rewrite has copied the blanks.
         node.inputs = [every_blank[one.attr("_position").i] if one.op == _BLANK else one for one in node.inputs]
@@ -117,7 +120,7 @@ def _template(
 
 
 def _is_seeded_op(node: Node) -> bool:
-    """It would go on where the last client left it, in place of starting again."""
+    """True for a seeded random op. Its state is in its kernel, so clients that shared it would share one sequence."""
     return randomness.is_random(node.op) and not node.is_stage and not randomness.is_unseeded(node)
 
 

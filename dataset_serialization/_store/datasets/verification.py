@@ -4,12 +4,16 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from dataset_serialization._errors import CorruptDataError, NotAllowedError, SerializationError, parsing
+from dataset_serialization import _reader
+from dataset_serialization._errors import CorruptDataError, NotAllowedError, SerializationError, parsing, warn
+from dataset_serialization._graph.model.pipeline import Pipeline
 from dataset_serialization._progress import progress
 from dataset_serialization._reader import Allow
-from dataset_serialization._store import arguments, metadata
-from dataset_serialization._store.datasets import decoding, preprocessing
+from dataset_serialization._store import arguments, metadata, pin_conditions
+from dataset_serialization._store.datasets import decoding, pinning, preprocessing
+from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._store.datasets.preprocessing import Preprocessing
+from dataset_serialization._store.pin_conditions import Conditions, NotReplayableError
 from dataset_serialization._store.source import ClientSource, Entry
 from dataset_serialization._store.stored import Stored
 from dataset_serialization._structure import codec
@@ -50,10 +54,15 @@ def _users(source: ClientSource, allow: Allow) -> Iterator[tuple[str, Iterable[E
     for run in source.runs():
         for number in source.rounds(run):
             pin, described = source.pinned(run, number), arguments.describe_round(run, number)
-            for step in (step.joined() for step in pin.steps):
+            with _about(f"The conditions of {described}"):
+                conditions, steps = pin_conditions.separate(pin.steps)
+            pinning.seed_rules_of(conditions, described)
+            for step in (step.joined() for step in steps):
                 if step not in checked:
-                    _check_step(step, described, allow)
+                    with _about(f"The preprocessing of {described}"):
+                        _check_step(step, allow)
                     checked.add(step)
+            _warn_about_changed_files(conditions, Loader(allow), described)
             present = set(source.find([entry.client_id for entry in pin.clients]))
             yield f" in {described}", [entry for entry in pin.clients if entry not in present]
 
@@ -65,13 +74,30 @@ def _fetched(source: ClientSource, entries: list[Entry]) -> Iterable[tuple[Entry
     return ((entry, None) for entry in entries)
 
 
-def _check_step(step: Stored, described: str, allow: Allow) -> None:
+@contextlib.contextmanager
+def _about(subject: str) -> Iterator[None]:
+    """Puts the subject in front of the message of one of the package's errors."""
     try:
-        if isinstance(found := preprocessing.from_stored(step), Preprocessing):
-            with runtime.on_host():
-                found.graph(allow, 0)
+        yield
     except SerializationError as error:
-        raise type(error)(f"The preprocessing of {described}: {error}") from error
+        raise type(error)(f"{subject}: {error}") from error
+
+
+def _check_step(step: Stored, allow: Allow) -> None:
+    """Audits a pinned step alone. Paths that it takes from a client's elements are judged when the round is read."""
+    if isinstance(found := preprocessing.from_stored(step), Preprocessing):
+        with runtime.on_host():
+            graph = found.graph(allow, 0)
+            if allow is not None and not allow.read_from:  # Then no client's paths can make a read acceptable.
+                _reader.audit_of(Pipeline(graph.last_stage, graph.library)).check(allow, "")
+
+
+def _warn_about_changed_files(conditions: Conditions | None, loader: Loader, described: str) -> None:
+    """Names an outside file for which `round` would refuse the round. The store itself is sound all the same."""
+    try:
+        pinning.check_files(conditions, loader, described)
+    except NotReplayableError as error:
+        warn(str(error))
 
 
 def _failure(

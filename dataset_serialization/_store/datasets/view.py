@@ -7,17 +7,15 @@ from typing import Any
 import tensorflow as tf
 
 from dataset_serialization import _options
-from dataset_serialization._errors import warn
 from dataset_serialization._store import arguments, opening, sampling, selection, splits
-from dataset_serialization._store.datasets import preprocessing, streaming
+from dataset_serialization._store.datasets import pinning, preprocessing, streaming
 from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._store.datasets.preprocessing import Step
+from dataset_serialization._store.pin_conditions import NotReplayableError
 from dataset_serialization._store.selection import Selection
-from dataset_serialization._store.source import Entry, Pin
+from dataset_serialization._store.source import Entry
 from dataset_serialization._store.splits import Split
-from dataset_serialization._store.sqlite.store import Writer
 from dataset_serialization._structure import codec, coercion
-from dataset_serialization._tensorflow import datasets
 
 
 class ClientView(Mapping[str, tf.data.Dataset]):
@@ -29,8 +27,9 @@ class ClientView(Mapping[str, tf.data.Dataset]):
 
     __module__ = "dataset_serialization"
 
-    def __init__(self, clients: Selection, loader: Loader) -> None:
+    def __init__(self, clients: Selection, loader: Loader, own_clients: set[Any]) -> None:
         self._clients, self._loader = clients, loader
+        self._own_clients = own_clients  # The keys of the clients that read files and were written by this store.
 
     @property
     def element_spec(self) -> Any:
@@ -84,7 +83,8 @@ class ClientView(Mapping[str, tf.data.Dataset]):
     def preprocess(self, fn: Callable[[tf.data.Dataset], tf.data.Dataset]) -> "ClientView":
         """Returns a view of `fn(client)` for each client.
 
-        `fn` is traced once, now, as a `tf.function` is. The variables and tables that it captures are copied.
+        `fn` is traced once, now, as a `tf.function` is. The variables and tables that it captures are copied. It is
+        the caller's own code, so it needs no grant from `allow` or `read_from` until it is replayed from a pin.
 
         Raises:
             TypeError: `fn` needs a client's data in Python, as `len` does, or returns no dataset.
@@ -99,7 +99,7 @@ class ClientView(Mapping[str, tf.data.Dataset]):
 
     def subset(self, client_ids: Iterable[str]) -> "ClientView":
         """Returns a view of those clients, in sorted order. Raises `KeyError` for an id that is not a client's."""
-        return ClientView(self._clients.subset(client_ids), self._loader)
+        return self._over(self._clients.subset(client_ids))
 
     def split(self, test_fraction: float, *, seed: int = 0, by: str = "examples") -> tuple["ClientView", "ClientView"]:
         """Returns a train view and a test view, which are the same on every pass and on every machine.
@@ -113,7 +113,7 @@ class ClientView(Mapping[str, tf.data.Dataset]):
         fraction, seed = selection.split_arguments(test_fraction, seed, by)
         if by == "clients":
             train, test = self._clients.split_clients(fraction, seed)
-            return ClientView(train, self._loader), ClientView(test, self._loader)
+            return self._over(train), self._over(test)
         kept, held_out = splits.sides(fraction, seed, len(self._sides()))
         return self._then(kept), self._then(held_out)
 
@@ -147,17 +147,41 @@ class ClientView(Mapping[str, tf.data.Dataset]):
             total = sum(splits.size_after(self._sides(), entry.facts.cardinality) for entry in entries)
         return streaming.joined(self._clients.source, entries, self._loader, self._known_spec(), total)
 
-    def pin_round(self, round_number: int, client_ids: Iterable[str], run: str = "default", *, seed: int = 0) -> None:
+    def pin_round(
+        self,
+        round_number: int,
+        client_ids: Iterable[str],
+        run: str = "default",
+        *,
+        seed: int = 0,
+        check_files: bool = True,
+    ) -> None:
         """Keeps the clients' data, the view's graph and the seed, so that `ClientStore.round` gives this `cohort`.
 
-        No data is copied. It warns of a client that reads outside files, whose replay could differ.
+        No data is copied. A round that could not be had again is refused.
+
+        Args:
+            round_number: the round, as for `cohort`.
+            client_ids: the ids, or the mapping that `cohort` returned for this round and seed.
+            run: the name of the experiment.
+            seed: as for `cohort`.
+            check_files: whether to note the digests of the files that the round reads outside the store, so that
+                `round` refuses it once they have changed. False pins them by name only.
 
         Raises:
-            ValueError: the run has already pinned this round, or an id is repeated.
+            ValueError: the run has already pinned this round, an id is repeated, the datasets of a mapping are not
+                what would be pinned, or `check_files` is true and the outside files cannot be known.
             KeyError: an id is not a client's.
-            SerializationError: the preprocessing has a Python stage, or cannot be replayed.
+            SerializationError: the preprocessing has a Python stage, or a seed cannot replay a client.
+
+        Example:
+            >>> train = store.preprocess(lambda client: client.shuffle(100).batch(10))
+            >>> cohort = train.cohort(7, ["ann", "bo"], seed=1)
+            >>> train.pin_round(7, cohort, seed=1)
+            >>> list(store.round(7))
+            ['ann', 'bo']
         """
-        self._pin(round_number, client_ids, run, arguments.integer(seed, "seed"))
+        self._pin(round_number, client_ids, run, arguments.integer(seed, "seed"), check_files)
 
     # A Mapping's own comparison would load every client, and datasets compare by identity anyway.
     __eq__ = object.__eq__
@@ -169,10 +193,12 @@ class ClientView(Mapping[str, tf.data.Dataset]):
         return f"<ClientView of {self._clients.source.location!r}: {', '.join(calls)}>"
 
     def __getstate__(self) -> dict[str, Any]:
+        policy = self._loader.allow
+        assert policy is not None
         return {
             **self._clients.source.state(),
-            "allow": sorted(self._loader.allow.allow),
-            "read_from": list(self._loader.allow.read_from),
+            "allow": sorted(policy.allow),
+            "read_from": list(policy.read_from),
             "element_spec": self._loader.own_spec,
             "chosen": self._clients.chosen(),
             "steps": list(map(preprocessing.to_state, self._loader.steps)),
@@ -180,19 +206,23 @@ class ClientView(Mapping[str, tf.data.Dataset]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         steps = tuple(map(preprocessing.from_state, state.get("steps", ())))
-        self._loader = Loader(
-            _options.permissions(state["allow"], state.get("read_from", ())), state["element_spec"], steps
-        )
+        policy = _options.permissions(state["allow"], state.get("read_from", ()))
+        self._loader, self._own_clients = Loader(policy, state["element_spec"], steps), set()
         self._clients = Selection(opening.reopen(state), state.get("chosen"))
 
     def _reopened(self) -> "ClientView":
         """Returns a view that does not close with this one's store."""
         self._clients.source.check_open()
-        return ClientView(Selection(opening.reopen(self._clients.source.state()), self._clients.chosen()), self._loader)
+        return self._over(Selection(opening.reopen(self._clients.source.state()), self._clients.chosen()))
+
+    def _over(self, clients: Selection) -> "ClientView":
+        """Returns a view with the same steps, of other clients."""
+        return ClientView(clients, self._loader, self._own_clients)
 
     def _then(self, step: Step) -> "ClientView":
         self._clients.source.check_open()
-        return ClientView(self._clients, dataclasses.replace(self._loader, steps=(*self._loader.steps, step)))
+        loader = dataclasses.replace(self._loader, steps=(*self._loader.steps, step))
+        return ClientView(self._clients, loader, self._own_clients)
 
     def _sides(self) -> list[Split]:
         return [step for step in self._loader.steps if isinstance(step, Split)]
@@ -211,45 +241,22 @@ class ClientView(Mapping[str, tf.data.Dataset]):
             return {entry.client_id: by_loading(entry.client_id) for entry in entries}
         return splits.counts(entries, self._sides(), by_loading)
 
-    def _pin(self, round_number: int, client_ids: Iterable[str], run: str, seed: int | None) -> None:
+    def _pin(self, round_number: int, client_ids: Iterable[str], run: str, seed: int | None, check_files: bool) -> None:
+        """Checks the arguments of `pin_round`, and pins."""
         key, cohort = arguments.round_key(run, round_number), arguments.distinct_ids(client_ids, "client_ids")
-        store = opening.for_writing(self._clients.source)
-        steps = [step.to_stored() for step in self._loader.steps]
-        if self._ignores_datasets_of(client_ids):
-            warn(
-                "pin_round takes only the ids from this mapping, and not its datasets: it pins the clients as the "
-                "store holds them. To pin preprocessing, call it on a view from preprocess(). Otherwise pass the keys."
-            )
+        _options.check_flag("check_files", check_files)
+        given = {}
+        if not isinstance(client_ids, ClientView):
+            given = pinning.datasets_among(client_ids)
+        elif not self._gives_the_same_as(client_ids):
+            raise NotReplayableError(f"client_ids is a view of other datasets than these. {pinning.PASS_THE_IDS}")
+        request = pinning.Request(*key, cohort, seed, check_files, given, self._own_clients)
+        pinning.pin(self._clients, self._loader, request)
 
-        def pin(writer: Writer) -> None:
-            pinned = Pin(self._clients.require(cohort), steps, seed)
-            writer.pin(*key, pinned)
-            self._check_replay(key, pinned)
-
-        store.atomically(pin)
-
-    def _ignores_datasets_of(self, client_ids: Iterable[str]) -> bool:
-        if isinstance(client_ids, ClientView):
-            is_elsewhere = client_ids._clients.source.location != self._clients.source.location
-            return is_elsewhere or client_ids._loader.steps != self._loader.steps
-        return isinstance(client_ids, Mapping) and any(map(datasets.is_dataset, client_ids.values()))
-
-    def _check_replay(self, key: tuple[str, int], pin: Pin) -> None:
-        """What `round` would refuse is refused now, while the user can still do something about it."""
-        if pin.seed is not None:
-            loader, source = self._loader.for_pin(pin), self._clients.source
-            unseeded = [entry for entry in pin.clients if entry.facts.draws_unseeded]
-            for entry in unseeded or pin.clients[: bool(pin.steps)]:
-                loader.load(entry.client_id, source.fetch([entry])[0], pin.seed)
-        warning = f"A replay of {arguments.describe_round(*key)} could differ: "
-        if ids := [entry.client_id for entry in pin.clients if entry.facts.reads_outside_files]:
-            remedy = "Write them with embed_files=True or record='all'."
-            warn(f"{warning}the clients {arguments.some_of(ids)} read files outside the store. {remedy}")
-        elif any(step.facts.reads_outside_files for step in pin.steps):
-            warn(f"{warning}its preprocessing reads files outside the store.")
-        if pin.seed is None and (ids := [entry.client_id for entry in pin.clients if entry.facts.draws_unseeded]):
-            remedy = "Pass seed=, or write them with record='all'."
-            warn(f"{warning}the clients {arguments.some_of(ids)} draw unseeded random numbers. {remedy}")
+    def _gives_the_same_as(self, other: "ClientView") -> bool:
+        """Whether both views give the same dataset for any id that they share."""
+        is_same_store = other._clients.source.location == self._clients.source.location
+        return is_same_store and preprocessing.are_same(other._loader.steps, self._loader.steps)
 
 
 def _seeds(round_number: int, client_ids: Iterable[str], seed: int) -> dict[str, int]:

@@ -1,9 +1,9 @@
-"""The store's tables, and their migration from version 1."""
+"""The store's tables, and their migration from earlier versions."""
 
 from dataset_serialization._errors import CorruptDataError, SerializationError
 from dataset_serialization._store.sqlite.connection import Connection
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 APPLICATION_ID = int.from_bytes(b"TFCS", "big")
 PAGE_BYTES = 8192  # Larger pages speed up large clients a little, and slow down small ones a lot.
 
@@ -75,6 +75,14 @@ def migrate(connection: Connection) -> None:
     """Brings the tables to today's version, inside the caller's transaction. No client's data is copied."""
     if connection.version == FORMAT_VERSION:
         return
+    if connection.version == 1:
+        _migrate_from_version_1(connection)
+    # Version 3 has the tables of version 2. Its number keeps release 2 from reading a round without its conditions.
+    connection.run(f"PRAGMA user_version = {FORMAT_VERSION}")
+    connection.version = FORMAT_VERSION
+
+
+def _migrate_from_version_1(connection: Connection) -> None:
     for name, query in _FROM_VERSION_1.items():
         connection.run(f"ALTER TABLE {name} RENAME TO earlier")
         _create_table(connection, name)
@@ -82,8 +90,6 @@ def migrate(connection: Connection) -> None:
         connection.run("DROP TABLE earlier")
     for name in _ADDED_IN_2:
         _create_table(connection, name)
-    connection.run(f"PRAGMA user_version = {FORMAT_VERSION}")
-    connection.version = FORMAT_VERSION
 
 
 def erase(connection: Connection) -> None:
