@@ -286,7 +286,7 @@ class FileTest(StoreTestCase):
     @parameterized.parameters("r", "a", "w")
     def test_a_newer_format_is_refused(self, mode):
         self.fill({"a": numbers(1)})
-        sql(self.path, "PRAGMA user_version = 3")
+        sql(self.path, "PRAGMA user_version = 4")
         self.assertRaisesRegex(SerializationError, "version 3.*newer.*Upgrade", ClientStore, self.path, mode)
         self.assertLen(sql(self.path, "SELECT * FROM clients"), 1)
 

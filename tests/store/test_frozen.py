@@ -12,7 +12,7 @@ from unittest import mock
 import tensorflow as tf
 from absl.testing import absltest, parameterized
 
-from dataset_serialization import ClientStore, SerializationError, arrays
+from dataset_serialization import ClientStore, SerializationError, arrays, publish_store
 from dataset_serialization._cli import stores
 from dataset_serialization._store.sqlite.connection import Connection
 from testdata import make_release_2
@@ -56,6 +56,9 @@ class FrozenTest(StoreTestCase):
         shutil.copyfile(TESTDATA / "store-1" / "clients.store", self.path)
         self.labels = json.loads((TESTDATA / "store-1" / "labels.json").read_text())
 
+    def open(self, mode="a"):
+        return super().open(mode, allow=["read_files"])  # One client names a file.
+
     def assert_holds(self, clients, labels):
         found = {client_id: values(dataset.take(3)) for client_id, dataset in clients.items()}
         self.assertEqual(found, {client_id: elements(held) for client_id, held in labels.items()})
@@ -80,8 +83,8 @@ class FrozenTest(StoreTestCase):
         store = self.open("a")
         store["new"] = tf.data.Dataset.range(4, 5).map(lambda y: {"x": (y / 3, tf.range(y % 3)), "y": y})
         self.assertEqual(values(store["new"]), elements([4]))
-        self.assertWarnsRegex(UserWarning, "read files", store.pin_round, 1, ["outside"])
-        self.assertWarnsRegex(UserWarning, "unseeded", store.pin_round, 2, ["unseeded"])
+        self.assertRaisesRegex(ValueError, "no-such-file.*check_files", store.pin_round, 1, ["outside"])
+        self.assertRaisesRegex(ValueError, "unseeded", store.pin_round, 2, ["unseeded"])
 
     @parameterized.parameters("store-2/clients.store", "published-1/clients")
     def test_release_2(self, name):
@@ -123,7 +126,32 @@ class FrozenTest(StoreTestCase):
         self.assertEqual(schema(self.path)[1], [(1,)])
         self.assertEqual(self.path.read_bytes()[100:], before[100:])  # SQLite counts its commits in the header.
 
-    def test_the_first_write_gives_the_tables_of_a_new_store(self):
+    @parameterized.product(
+        name=["store-1/clients.store", "store-1-rows/clients.store", "store-2/clients.store"],
+        refused=[lambda store: store.__delitem__("nobody"), lambda store: store.unpin_round(99)],
+    )
+    def test_a_refused_write_undoes_the_migration_and_the_store_reads_on(self, name, refused):
+        self.copy_of(name)
+        store, before = self.open(), schema(self.path)
+        first = next(iter(store))
+        expected = values(store[first])
+        self.assertRaises(KeyError, refused, store)
+        self.assertEqual((values(store[first]), schema(self.path)), (expected, before))
+
+    def test_rounds_of_release_2_keep_their_values_in_the_new_format(self):
+        self.copy_of("store-2/views.store")
+        trained_on = json.loads((TESTDATA / "store-2" / "cohort.json").read_text())
+        self.open().pin_round(9, ["0"], seed=1)
+        publish_store(self.path, self.folder / "published")
+        stores.convert(self.folder / "published", self.folder / "converted", None)
+        for path in self.path, self.folder / "published", self.folder / "converted":
+            with ClientStore(path) as store, arrays.open_store(path) as clients:
+                self.assertEqual(contents(store.round(1)), trained_on)
+                self.assertEqual(len(clients.round(9)["0"]), store.cardinality("0"))
+
+    @parameterized.parameters("store-1/clients.store", "store-2/clients.store")
+    def test_the_first_write_gives_the_tables_of_a_new_store(self, name):
+        self.copy_of(name)
         self.open().metadata = {"migrated": True}
         ClientStore(self.folder / "new", "w").close()
         self.assertEqual(schema(self.path), schema(self.folder / "new"))
@@ -137,7 +165,7 @@ class FrozenTest(StoreTestCase):
             self.path.write_bytes(original)
             was_killed = Child(migrate_in_a_fork, self.path, statement).result()
             with ClientStore(self.path) as store:
-                self.assertEqual(schema(self.path)[1], [(2 if store.metadata else 1,)])
+                self.assertEqual(schema(self.path)[1], [(3 if store.metadata else 1,)])
                 self.assertEqual(list(store), sorted(self.labels["clients"]))
                 self.assertEqual(store.runs(), list(self.labels["rounds"]))
             self.assertEqual(sql(self.path, "PRAGMA integrity_check"), [("ok",)])

@@ -195,7 +195,9 @@ class AppendToBatchesTest(StoreTestCase):
         first, more = D.range(10).batch(4), D.range(100, 108).batch(4)
         with mock.patch.object(batches, "to_field", return_value=[4, 1]):  # What is true of `first` alone.
             store = self.append(first, more)
-        self.assertEqual(values(store["7"]), values(first) + values(more))
+        store.pin_round(1, ["7"])
+        for client in store["7"], store.round(1)["7"]:
+            self.assertEqual(values(client), values(first) + values(more))
 
 
 class DataFrameTest(StoreTestCase):

@@ -40,7 +40,7 @@ class SummaryTest(StoreTestCase):
         self.assertEqual(json.loads(json.dumps(summary)), summary)
         examples = summary["examples"]
         self.assertEqual((summary["clients"], summary["rounds"]), (5, {"default": [1, 2, 3, 7]}))
-        self.assertEqual((summary["format_version"], summary["size"]), (2, self.path.stat().st_size))
+        self.assertEqual((summary["format_version"], summary["size"]), (3, self.path.stat().st_size))
         self.assertEqual((examples["total"], examples["infinite"], examples["unknown"]), (51, 1, 0))
         self.assertEqual([bar["clients"] for bar in examples["histogram"]], [3, *[0] * 8, 1])
         for pattern in ("int64", r"1 to 3, 7 \(4 pinned\)", r"5 to 7 +3 +#{40}", r"32 to 34 +1 ", r"infinite +1 "):

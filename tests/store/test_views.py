@@ -1,6 +1,7 @@
 """Subsets, splits and preprocessing, and the cohorts that are drawn through them."""
 
 import collections
+import enum
 import gc
 import math
 import pickle
@@ -17,11 +18,12 @@ from dataset_serialization import (
     CorruptDataError,
     NotAllowedError,
     SerializationError,
+    arrays,
     deserialize_dataset,
     serialize_dataset,
 )
 from dataset_serialization._cli import stores
-from dataset_serialization._store.datasets import streaming
+from dataset_serialization._store.datasets import pinning, preprocessing, streaming
 from tests.store.processes import Child
 from tests.store.support import StoreTestCase, contents, numbers, sql, values
 
@@ -317,6 +319,121 @@ class CohortTest(ViewTestCase):
         self.assertRaisesRegex(tf.errors.OpError, "'b' was replaced", values, stream)
 
 
+class EmptyClientTest(ViewTestCase):
+    @parameterized.named_parameters(
+        ("whole", lambda d: d.shuffle(d.cardinality()).batch(8).unbatch()),
+        ("capped", lambda d: d.shuffle(tf.minimum(d.cardinality(), 1000)).repeat(1)),
+        ("unknown_size", lambda d: d.filter(lambda x: x >= 0).shuffle(d.cardinality())),
+        ("in_a_branch", lambda d: tf.cond(d.cardinality() < 9, lambda: d.shuffle(d.cardinality()), lambda: d)),
+        ("drawn_once", lambda d: d.shuffle(d.cardinality(), reshuffle_each_iteration=False)),
+    )
+    def test_a_shuffle_of_the_clients_own_size(self, fn):
+        self.store["pipeline"] = D.range(2)
+        test, ids = self.store.split(0.2)[1], ["b", "c", "d", "pipeline"]
+        view, expected = test.preprocess(fn), contents(test.subset(ids))
+        view.pin_round(1, ids)
+        self.assertEqual([len(held) for held in expected.values()], [1, 0, 0, 0])
+        for found in view.subset(ids), view.cohort(1, ids), self.store.round(1):
+            self.assertEqual(contents(found), expected)
+        self.assertEqual(values(view.stream(1, ids)), [(0, *expected["b"])])
+        self.assertEqual(values(deserialize_dataset(serialize_dataset(view["d"]), seed=1)), [])
+
+    def test_a_split_after_such_a_shuffle(self):
+        view = self.store.preprocess(lambda d: d.shuffle(d.cardinality(), reshuffle_each_iteration=False))
+        self.assertEqual(view.split(0.5)[1].counts(), {"a": 5, "b": 4, "c": 1, "d": 0})
+
+    @parameterized.parameters(lambda: numbers(1, 2), lambda: D.range(2))
+    def test_an_error_in_the_preprocessing_names_the_client_and_is_not_damage(self, make):
+        self.store["small"] = make()
+        view = self.store.subset(["small"]).preprocess(lambda d: d.shuffle(d.cardinality() // 4, 1, False))
+        calls = {
+            "item": lambda: view["small"],
+            "counts": view.counts,
+            "cohort": lambda: view.cohort(0, view),
+            "split": lambda: view.split(0.5)[0]["small"],
+            "pin": lambda: view.pin_round(0, view),
+            "stream": lambda: values(view.stream(0, view)),
+            "pooled": lambda: values(view.pooled()),
+        }
+        for name, call in calls.items():
+            with self.subTest(name), self.assertRaisesRegex(tf.errors.OpError, "Client 'small'.*buffer_size"):
+                call()
+
+
+class Site(str, enum.Enum):
+    PARIS = "paris"
+    LYON = "lyon"
+
+
+class TextSubclassTest(StoreTestCase):
+    def test_a_member_of_an_enum_is_its_text(self):
+        store = self.open()
+        store.add_partitioned({"site": [*Site] * 20, "x": np.arange(40)}, "site", drop_key=True)
+        store.add_partitioned({"x": np.arange(40, 60)}, lambda _: Site.LYON, if_exists="append")
+        self.assertEqual(store.counts(), {"lyon": 40, "paris": 20})
+        train = store.split(0.3)[0].preprocess(lambda d: d.shuffle(40, reshuffle_each_iteration=False).shuffle(5))
+        once = store.split(0.3)[0].preprocess(lambda d: d.shuffle(40, reshuffle_each_iteration=False))
+        self.assertEqual(values(once[Site.PARIS]), values(once["paris"]))
+        self.assertEqual(train.subset(Site).cardinality(Site.PARIS), 14)
+        self.assertEqual(store.sample(1, 0, among=Site), store.sample(1, 0))
+        expected = contents(train.cohort(1, ["paris", "lyon"]))
+        train.pin_round(1, Site, run=Site.LYON)
+        for cohort in train.cohort(1, Site), store.round(1, "lyon"):
+            self.assertEqual((contents(cohort), list(map(type, cohort))), (expected, [str, str]))
+        with arrays.open_store(self.path) as clients:
+            rows = clients.split(0.3)[0].subset([Site.PARIS])[Site.PARIS]
+        self.assertCountEqual(rows[:]["x"], [element["x"] for element in expected["paris"]])
+
+
+class ReadFromTest(StoreTestCase):
+    def setUp(self):
+        super().setUp()
+        self.data, self.private = self.folder / "data", self.folder / "private.txt"
+        self.data.mkdir()
+        (self.data / "open.txt").write_text("open")
+        self.private.write_text("private")
+        self.fill({"a": tf.data.TextLineDataset(str(self.data / "open.txt"))})
+
+    def test_a_client_reads_only_what_is_granted(self):
+        self.assertRaisesRegex(NotAllowedError, "'a'.*read_from", self.open("r").get, "a")
+        view = self.open("r", read_from=[self.data]).subset(["a"])
+        self.assertEqual(contents_of_pickle(pickle.dumps(view)), {"a": [b"open"]})
+
+    def test_the_callers_function_needs_no_grant_and_gives_the_client_none(self):
+        def with_private(client):
+            return client.map(lambda line: line + tf.io.read_file(str(self.private)))
+
+        self.assertRaises(NotAllowedError, self.open("r").preprocess(with_private).get, "a")
+        store = self.open(read_from=self.data)
+        view = store.preprocess(with_private)
+        for found in view, view.cohort(1, ["a"]), view.split(0)[0], pickle.loads(pickle.dumps(view)):
+            self.assertEqual(contents(found), {"a": [b"openprivate"]})
+        view.pin_round(1, ["a"])
+        self.assertRaisesRegex(NotAllowedError, "private.txt", store.round, 1)
+
+    def test_a_pinned_graph_fills_no_table_from_a_file_before_the_audit(self):
+        def looked_up(client):
+            table = tf.raw_ops.AnonymousHashTable(key_dtype=tf.string, value_dtype=tf.int64)
+            tf.raw_ops.InitializeTableFromTextFileV2(
+                table_handle=table, filename=str(self.private), key_index=-2, value_index=-1
+            )
+            missing = tf.constant(-1, tf.int64)
+            return client.map(
+                lambda key: tf.raw_ops.LookupTableFindV2(table_handle=table, keys=key, default_value=missing)
+            )
+
+        store = self.open()
+        store["a"] = D.from_tensors("private")
+        # Tracing copies a table's contents. A graph from elsewhere can still hold the op that reads the file.
+        with mock.patch.multiple(preprocessing, _fill_tables=mock.DEFAULT, _copy_resources=mock.DEFAULT):
+            view = store.preprocess(looked_up)
+        with mock.patch.object(pinning, "_conditions", return_value=None):
+            view.pin_round(1, ["a"])
+        self.assertEqual(contents(self.open("r", read_from=self.private).round(1)), {"a": [0]})
+        self.private.unlink()  # Opening it would now be another error.
+        self.assertRaisesRegex(NotAllowedError, "private.txt", self.open("r", read_from=self.data).round, 1)
+
+
 class PinTest(ViewTestCase):
     def test_another_process_replays_the_very_batches(self):
         self.store["pipeline"] = D.range(9).shuffle(9)
@@ -337,18 +454,20 @@ class PinTest(ViewTestCase):
         before = stored()
         for number in range(3):
             self.store.preprocess(noisy).pin_round(number, ["a"])
-        self.assertEqual(stored(), [count + 1 for count in before])
+        self.assertEqual(stored(), [count + 2 for count in before])  # The graph, and the conditions.
         for number in range(3):
             self.store.unpin_round(number)
         self.assertEqual(stored(), before)
 
     def test_the_graph_is_audited_and_checked(self):
         view = self.store.preprocess(lambda client: client.map(lambda x: tf.io.read_file(__file__)))
-        self.assertWarnsRegex(UserWarning, "preprocessing reads files", view.pin_round, 1, ["c"])
-        self.assertRaisesRegex(NotAllowedError, "read_files", self.open("r", allow=()).round, 1)
+        view.pin_round(1, ["c"])
+        self.assertEqual(contents(self.open("r", read_from=__file__).round(1)), contents(view.subset(["c"])))
+        for options in {}, {"read_from": self.folder}:
+            self.assertRaisesRegex(NotAllowedError, "'c'.*read_from", self.open("r", **options).round, 1)
         self.assertRaisesRegex(NotAllowedError, "round 1.*read_files", stores.verify, self.path, ())
         sql(self.path, "DELETE FROM steps")
-        self.assertRaisesRegex(CorruptDataError, "0 of 1 steps", self.store.round, 1)
+        self.assertRaisesRegex(CorruptDataError, "0 of 2 steps", self.store.round, 1)
 
     @parameterized.parameters(
         (doubled_in_python, "calls Python"), (lambda d: d.map(lambda x: tf.timestamp()), "imestamp")
@@ -357,10 +476,38 @@ class PinTest(ViewTestCase):
         self.assertRaisesRegex(SerializationError, message, self.store.preprocess(fn).pin_round, 1, ["a"])
         self.assertEqual(self.store.rounds(), [])
 
-    def test_datasets_are_not_ignored_in_silence(self):
-        for number, given in enumerate([{"c": numbers(7)}, self.store.subset(["c"]).preprocess(shuffled)]):
-            self.assertWarnsRegex(UserWarning, "only the ids", self.store.pin_round, number, given)
-            self.assertEqual(contents(self.store.round(number)), {"c": [200]})
+    def test_a_mapping_of_other_datasets_is_refused(self):
+        view, stale = self.store.preprocess(noisy), self.store.cohort(1, ["b"])
+        self.store["b"] = numbers(7)
+        cases = {
+            "made by the caller": (self.store, {"c": numbers(7)}),
+            "changed after the load": (self.store, {"a": self.store["a"].take(1)}),
+            "of another id": (self.store, {"a": self.store["c"]}),
+            "of replaced data": (self.store, stale),
+            "of another view": (self.store, view.cohort(1, ["a"])),
+            "another view itself": (self.store, view.subset(["a"])),
+            "of another seed": (view, view.cohort(1, ["a"], seed=5)),
+            "of another round": (view, view.cohort(2, ["a"])),
+            "of no seed": (view, {"a": view["a"]}),
+        }
+        for name, (pinner, given) in cases.items():
+            with self.subTest(name), self.assertRaisesRegex(ValueError, r"list\(mapping\)"):
+                pinner.pin_round(1, given)
+        self.assertEqual(self.store.rounds(), [])
+
+    def test_a_mapping_of_what_would_be_pinned_is_accepted(self):
+        view, train = self.store.preprocess(noisy), self.store.split(0.2)[0]
+        cases = [
+            (self.store.preprocess(noisy), view.cohort(0, ["b", "a"], seed=5), {"seed": 5}),
+            (self.store, {"a": self.store["a"]}, {}),
+            (train, {"a": train["a"]}, {}),  # It has nothing for the pin's seed to decide.
+            (train, train.subset(["b"]), {}),
+        ]
+        for number, (pinner, given, options) in enumerate(cases):
+            pinner.pin_round(number, given, **options)
+            self.assertEqual(contents(self.store.round(number)), contents(given))
+        view.pin_round(9, self.store.counts())
+        self.assertEqual(list(self.store.round(9)), list(CLIENTS))
 
     def test_a_read_only_store_pins_nothing(self):
         self.assertRaisesRegex(PermissionError, "read-only", self.open("r").subset(["a"]).pin_round, 1, ["a"])

@@ -82,9 +82,10 @@ def keep(pipeline: Pipeline, is_kept: np.ndarray) -> None:
     arguments = [Node(ARGUMENT) for _ in range(3)]
     added = folding.to_pipeline(_traced(flat), arguments, flat)
     isolation.isolate(added)
-    given = pipeline.root, constant(is_kept, tf.bool), constant(int(is_kept.sum()), tf.int64)
-    for argument, node in zip(arguments, given, strict=True):
-        argument.become(node)
+    values = pipeline.root, constant(is_kept, tf.bool), constant(int(is_kept.sum()), tf.int64)
+    given = dict(zip(arguments, values, strict=True))
+    for node in added.nodes():  # The pipeline's nodes stay the same objects, as the audit knows some of them.
+        node.inputs = [given.get(source, source) for source in node.inputs]
     pipeline.library.update(added.library)
     pipeline.root = added.root
 
