@@ -287,7 +287,7 @@ class FileTest(StoreTestCase):
     def test_a_newer_format_is_refused(self, mode):
         self.fill({"a": numbers(1)})
         sql(self.path, "PRAGMA user_version = 4")
-        self.assertRaisesRegex(SerializationError, "version 3.*newer.*Upgrade", ClientStore, self.path, mode)
+        self.assertRaisesRegex(SerializationError, "version 4.*newer.*Upgrade", ClientStore, self.path, mode)
         self.assertLen(sql(self.path, "SELECT * FROM clients"), 1)
 
     @parameterized.parameters("DROP TABLE pins", "CREATE TRIGGER t AFTER INSERT ON pins BEGIN DELETE FROM chunks; END")

@@ -71,8 +71,7 @@ def add(
             writer.put_many(clients())
 
         if client_ids:
-            with store.flushing():
-                store.atomically(write)
+            store.atomically(write)
 
 
 _CHOICES = 'Pass if_exists="replace" to replace them, or "append" to add to them.'

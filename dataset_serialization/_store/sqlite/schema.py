@@ -7,7 +7,7 @@ FORMAT_VERSION = 3
 APPLICATION_ID = int.from_bytes(b"TFCS", "big")
 PAGE_BYTES = 8192  # Larger pages speed up large clients a little, and slow down small ones a lot.
 
-_TABLES = {
+_TABLES = {  # `properties` is created first, so that it starts on page 2, where the check of the log reads it.
     "properties": "(name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID",
     "graphs": "(id INTEGER PRIMARY KEY, users INTEGER NOT NULL, data BLOB NOT NULL)",
     "contents": """(
