@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import os
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,9 +15,7 @@ from dataset_serialization._errors import SerializationError
 from dataset_serialization._graph.analysis import file_names
 from dataset_serialization._graph.loading import binding
 from dataset_serialization._graph.model import restored
-from dataset_serialization._graph.model.path_grants import Grant, Kind
 from dataset_serialization._graph.model.pipeline import Node, Pipeline, constant
-from dataset_serialization._options import READ_FILES
 from dataset_serialization._reader import Allow
 from dataset_serialization._rows.table import Table
 from dataset_serialization._store import arguments, stored, stored_rows
@@ -131,14 +128,6 @@ class Loader:
             if pipeline.embedded:
                 raise SerializationError('One graph cannot hold embedded files. Write it with record="all" instead.')
             return binding.self_contained(self._runnable(self._guarded(pipeline, own_nodes), None))
-
-    def readable(self, paths: list[str]) -> list[str]:
-        """Returns those of the files and folders that the policy lets a stored graph read."""
-        if self.allow is None or READ_FILES in self.allow.allow:
-            return paths
-        with runtime.on_host():
-            refused = set(Grant(self.allow.read_from, Kind.FILE, os.getcwd()).refused(list(map(os.fsencode, paths))))
-        return [path for path in paths if os.fsencode(path) not in refused]
 
     @property
     def _coerces(self) -> bool:

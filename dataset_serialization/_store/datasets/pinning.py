@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from dataset_serialization._errors import SerializationError
 from dataset_serialization._graph.analysis import file_names
+from dataset_serialization._graph.loading import grants
+from dataset_serialization._reader import Allow
 from dataset_serialization._store import arguments, file_digests, opening, pin_conditions, sampling, stored_rows
 from dataset_serialization._store.datasets import batches, decoding, loading, preprocessing, repeatability, seeding
 from dataset_serialization._store.datasets.loading import Loader
@@ -146,7 +148,7 @@ def replay(source: ClientSource, loader: Loader, run: str, round_number: int) ->
         seed_rules=seed_rules_of(conditions, described),
         believes_batches=conditions is None,
     )
-    check_files(conditions, loader, described)
+    check_files(conditions, loader.allow, described)
     cohort = {}
     for (client_id, _, _), client in zip(pinned.clients, clients, strict=True):
         cohort[client_id] = loader.load(client_id, client, _client_seed(pinned.seed, round_number, client_id))
@@ -164,14 +166,14 @@ def seed_rules_of(conditions: Conditions | None, described: str) -> int:
     return rules
 
 
-def check_files(conditions: Conditions | None, loader: Loader, described: str) -> None:
+def check_files(conditions: Conditions | None, allow: Allow, described: str) -> None:
     """Refuses a round whose outside files have changed.
 
     A path with no grant is not looked at, since a stranger's pin could name any file. The audit refuses to read it.
     """
     for client_id, paths in conditions.files.items() if conditions else ():
         with arguments.naming(client_id):
-            for path in loader.readable(list(paths)):
+            for path in grants.readable(allow, list(paths)):
                 if change := file_digests.first_change(path, paths[path]):
                     raise NotReplayableError(
                         f"It would not give what it gave in {described}, since the file {change}. Put back what was "

@@ -11,7 +11,6 @@ from dataset_serialization._progress import progress
 from dataset_serialization._reader import Allow
 from dataset_serialization._store import arguments, metadata, pin_conditions
 from dataset_serialization._store.datasets import decoding, pinning, preprocessing
-from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._store.datasets.preprocessing import Preprocessing
 from dataset_serialization._store.pin_conditions import Conditions, NotReplayableError
 from dataset_serialization._store.source import ClientSource, Entry
@@ -62,7 +61,7 @@ def _users(source: ClientSource, allow: Allow) -> Iterator[tuple[str, Iterable[E
                     with _about(f"The preprocessing of {described}"):
                         _check_step(step, allow)
                     checked.add(step)
-            _warn_about_changed_files(conditions, Loader(allow), described)
+            _warn_about_changed_files(conditions, allow, described)
             present = set(source.find([entry.client_id for entry in pin.clients]))
             yield f" in {described}", [entry for entry in pin.clients if entry not in present]
 
@@ -92,10 +91,10 @@ def _check_step(step: Stored, allow: Allow) -> None:
                 _reader.audit_of(Pipeline(graph.last_stage, graph.library)).check(allow, "")
 
 
-def _warn_about_changed_files(conditions: Conditions | None, loader: Loader, described: str) -> None:
+def _warn_about_changed_files(conditions: Conditions | None, allow: Allow, described: str) -> None:
     """Names an outside file for which `round` would refuse the round. The store itself is sound all the same."""
     try:
-        pinning.check_files(conditions, loader, described)
+        pinning.check_files(conditions, allow, described)
     except NotReplayableError as error:
         warn(str(error))
 
