@@ -12,8 +12,14 @@ from dataset_serialization._store.stored import Stored
 class _Lookup(NamedTuple):
     """Which of a selection's ids were in the store when `ClientSource.ids_version` had that value."""
 
-    ids_version: Any
+    ids_version: tuple[Any, int]
     existing_ids: list[str]
+
+    def still_holds(self, ids_version: tuple[Any, int], chosen_count: int) -> bool:
+        """True if no client was deleted since, and none was added that could be among the chosen."""
+        (mark_then, count_then), (mark, count) = self.ids_version, ids_version
+        had_all = len(self.existing_ids) == chosen_count
+        return mark == mark_then and (count >= count_then if had_all else count == count_then)
 
 
 class Selection:
@@ -45,7 +51,7 @@ class Selection:
 
         def look_up() -> list[str]:
             version, lookup = self.source.ids_version(), self._last_lookup
-            if lookup is None or lookup.ids_version != version:
+            if lookup is None or not lookup.still_holds(version, len(self._chosen or ())):
                 lookup = self._last_lookup = _Lookup(version, [entry.client_id for entry in self.entries()])
             return lookup.existing_ids
 
@@ -99,7 +105,7 @@ class Selection:
         train = [client_id for client_id in client_ids if client_id not in test]
         return self._of_existing(train, version), self._of_existing(sorted(test), version)
 
-    def _of_existing(self, client_ids: list[str], ids_version: Any) -> "Selection":
+    def _of_existing(self, client_ids: list[str], ids_version: tuple[Any, int]) -> "Selection":
         """Returns a selection of ids that were just found in the store, and so need no other lookup."""
         chosen = Selection(self.source, client_ids)
         chosen._last_lookup = _Lookup(ids_version, client_ids)

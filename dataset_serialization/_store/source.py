@@ -111,9 +111,9 @@ class ClientSource(abc.ABC):
         """Calls `work`, all of whose reads in this thread see one state. A source that can change overrides this."""
         return work()
 
-    def ids_version(self) -> Any:
-        """Returns a value that changes whenever a client comes or goes. A source that can change overrides this."""
-        return None
+    def ids_version(self) -> tuple[Any, int]:
+        """Returns a mark that each deletion changes, and the number of clients. A changing source overrides this."""
+        return None, self.count()
 
     def groups(self, entries: Iterable[Entry]) -> Iterator[list[Entry]]:
         """Yields the entries in runs that are best fetched at once, and that fit in memory."""

@@ -61,7 +61,7 @@ class SampleTest(StoreTestCase):
         train, _ = store.split(0.5, by="clients")
         ids = list(train)
         other.pin_round(1, ids[:1])
-        other[ids[0]] = numbers(2)
+        other.update({ids[0]: numbers(2), "another": numbers(2)})
         with mock.patch.object(SqliteStore, "find", side_effect=AssertionError("It looked up the clients.")):
             self.assertEqual((train.sample(4, 1), len(train)), (documented_sample(ids, 4, 1, 0), 10))
         del other[ids[0]]
@@ -69,7 +69,7 @@ class SampleTest(StoreTestCase):
         self.assertEqual(train.sample(9, 1), documented_sample(ids[1:], 9, 1, 0))
         other[ids[0]] = numbers(4)
         self.assertEqual(train.sample(10, 1), documented_sample(ids, 10, 1, 0))
-        self.open("w").update(dict.fromkeys(map(str, range(21)), numbers(5)))
+        self.open("w").update(dict.fromkeys(map(str, range(22)), numbers(5)))
         self.assertEmpty(train)
 
     def test_bad_arguments(self):

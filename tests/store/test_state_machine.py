@@ -125,7 +125,7 @@ class StoreMachine(stateful.RuleBasedStateMachine):
         if key not in self.pinned:
             view.pin_round(key[0], ids, key[1], seed=seed)
             self.pinned[key] = cohort
-            self.pinned_steps[key] = len(self.steps) + 1
+            self.pinned_steps[key] = len(self.steps) + 2  # The preprocessing, and the round's conditions.
 
     @stateful.rule(key=ROUNDS)
     def unpin(self, key):
