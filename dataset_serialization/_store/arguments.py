@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import numbers
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -79,8 +80,12 @@ def some_of(client_ids: list[str]) -> str:
 
 def about(client: str, error: Exception, problem: str = "") -> Exception | None:
     """Returns the error with the client's id in front, unless it is of a class whose arguments are unknown."""
+    subject = f"Client {client!r}{problem and ' '}{problem}"
     if isinstance(error, SerializationError) or type(error) in (TypeError, ValueError):
-        return type(error)(f"Client {client!r}{problem and ' '}{problem}: {error}")
+        return type(error)(f"{subject}: {error}")
+    tf = sys.modules.get("tensorflow")  # `arrays` uses this module, and never imports TensorFlow.
+    if tf is not None and isinstance(error, tf.errors.OpError):
+        return type(error)(error.node_def, error.op, f"{subject}: {error.message}")  # type: ignore[attr-defined]
     return None
 
 

@@ -23,6 +23,7 @@ from dataset_serialization import (
     serialize_dataset,
 )
 from dataset_serialization._cli import stores
+from dataset_serialization._graph.loading import binding
 from dataset_serialization._store.datasets import pinning, preprocessing, streaming
 from tests.store.processes import Child
 from tests.store.support import StoreTestCase, contents, numbers, sql, values
@@ -358,6 +359,21 @@ class EmptyClientTest(ViewTestCase):
         for name, call in calls.items():
             with self.subTest(name), self.assertRaisesRegex(tf.errors.OpError, "Client 'small'.*buffer_size"):
                 call()
+
+
+class ErrorTest(StoreTestCase):
+    def test_an_error_in_writing_names_the_client(self):
+        failing = D.range(1).map(lambda x: tf.debugging.check_numerics(tf.cast(x, tf.float32) / 0, "not finite"))
+        self.assertRaisesRegex(Exception, "(?s)Client 'a'.*not finite", self.open(record="all").update, a=failing)
+
+    def test_a_client_that_tensorflow_cannot_build_is_not_damaged(self):
+        store = self.open()
+        store["a"] = D.range(3)
+        failure = tf.errors.InvalidArgumentError(None, None, "no such kernel")
+        with mock.patch.object(binding, "bind", side_effect=failure), self.assertRaises(SerializationError) as caught:
+            store["a"]
+        self.assertRegex(str(caught.exception), "'a'.*cannot build.*no such kernel")
+        self.assertNotIsInstance(caught.exception, CorruptDataError)
 
 
 class Site(str, enum.Enum):

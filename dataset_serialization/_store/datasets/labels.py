@@ -15,7 +15,6 @@ from dataset_serialization._progress import progress
 from dataset_serialization._rows import leaves as leaf_kinds
 from dataset_serialization._rows.strings import Strings
 from dataset_serialization._store import arguments, stored_rows
-from dataset_serialization._store.datasets import loading
 from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._store.source import ClientSource
 from dataset_serialization._store.stored import Stored
@@ -74,7 +73,7 @@ def _values(client_id: str, client: Stored, position: int, column: int, policy: 
         return _listed(values.to_numpy() if isinstance(values, Strings) else values)
     dataset = Loader(policy, stand_ins=True).load(client_id, client)
     if dataset.cardinality() != tf.data.INFINITE_CARDINALITY:
-        with loading.naming(client_id):
+        with arguments.naming(client_id):
             batches = [specs.flatten(element)[position].numpy() for element in dataset.take(DEFAULT_MAX_ELEMENTS)]
         if len(batches) < DEFAULT_MAX_ELEMENTS:
             return itertools.chain.from_iterable(_listed(np.asarray(batch, object)) for batch in batches)

@@ -1,11 +1,9 @@
 """`Loader`: takes a client through a view's splits and preprocessing, under a seed."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
 import weakref
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -51,16 +49,6 @@ def origin_of(dataset: tf.data.Dataset) -> Origin | None:
     return _origins.get(dataset)
 
 
-@contextlib.contextmanager
-def naming(client_id: str) -> Iterator[None]:
-    """Says which client an error is about, as `arguments.naming` does, and also for TensorFlow's errors."""
-    try:
-        with arguments.naming(client_id):
-            yield
-    except tf.errors.OpError as error:
-        raise type(error)(error.node_def, error.op, f"Client {client_id!r}: {error.message}") from error
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Loader:
     """Turns stored clients into datasets.
@@ -87,7 +75,7 @@ class Loader:
 
     def load(self, client_id: str, client: Stored, seed: int | None = None) -> tf.data.Dataset:
         """Returns the client's dataset after the steps. Any error names the client."""
-        with naming(client_id):
+        with arguments.naming(client_id):
             dataset = self._dataset(client_id, client, seed)
             dataset = coerce_dataset_elements(dataset, self.own_spec) if self._coerces else dataset
             # As after any stage, the attributes are gone after a step: `file_paths` would not fit a split.
@@ -101,13 +89,13 @@ class Loader:
 
     def shared_variant(self, client_id: str, client: Stored, seed: int | None) -> tf.Tensor | None:
         """Returns the variant of what `load` does, if one iterator can run any number of such clients."""
-        with naming(client_id), runtime.on_host():
+        with arguments.naming(client_id), runtime.on_host():
             call = None if self._coerces else self._call(client_id, client, seed)
             return call and call.variant()
 
     def built_pipeline(self, client_id: str, client: Stored, seed: int | None) -> Pipeline:
         """Builds the dataset, so that it raises whatever `load` would, and returns the pipeline that would run."""
-        with naming(client_id):
+        with arguments.naming(client_id):
             return restored.pipeline_of(self._dataset(client_id, client, seed))
 
     def pipeline(self, client_id: str, client: Stored) -> Pipeline:

@@ -96,7 +96,7 @@ def _examine(client_id: str, client: Stored, loader: Loader, request: Request) -
     seed, opens_files = request.seed_of(client_id), client.facts.reads_outside_files
     if seed is not None and (loader.steps or stored_rows.of_graph(client.graph) is None):
         opens_files = file_names.opens_files(loader.built_pipeline(client_id, client, seed))
-    with loading.naming(client_id):
+    with arguments.naming(client_id):
         if seed is None and (reason := repeatability.why_a_seed_is_needed(client)):
             raise NotReplayableError(f'{reason}, so a replay would differ. Pass seed=, or write it with record="all".')
         given = request.datasets.get(client_id)

@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from dataset_serialization import _memory
-from dataset_serialization._store import opening
-from dataset_serialization._store.datasets.loading import Loader, naming
+from dataset_serialization._store import arguments, opening
+from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._store.source import ClientSource, Entry
 from dataset_serialization._store.stored import Stored
 from dataset_serialization._tensorflow import datasets, runtime, specs, tensors, variants
@@ -101,7 +101,7 @@ def _inner(loader: Loader, client_id: str, client: Stored, seed: int | None, fla
     if variant is not None:
         return variant
     dataset = loader.load(client_id, client, seed)
-    with naming(client_id):
+    with arguments.naming(client_id):
         iterator = variants.new_iterator(datasets.variant_of(dataset), flat)
     return runtime.call(_rest_of_iterator(flat), iterator)
 
