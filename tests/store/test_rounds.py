@@ -188,16 +188,41 @@ class PinTest(StoreTestCase):
         self.assertRaisesRegex(CorruptDataError, "1 of 2 clients", store.round, 1)
 
 
+def twins(client):
+    """Two branches that draw the same numbers, on different sides of a repeat. Only the newer rules keep them alike."""
+
+    def drawn(dataset):
+        return dataset.map(lambda _: tf.random.uniform([], seed=1))
+
+    return D.zip((drawn(client).repeat(3), drawn(client.repeat(3))))
+
+
 class SeedRulesTest(StoreTestCase):
+    def pin_as_release_2(self, view, number):
+        view.pin_round(number, ["a"])
+        sql(self.path, "DELETE FROM steps WHERE number = ? AND position = 0", number)
+        sql(self.path, "UPDATE rounds SET steps = steps - 1 WHERE number = ?", number)
+
+    def test_cohorts_and_new_pins_get_the_newest_rules_and_an_old_pin_does_not(self):
+        store = self.open()
+        store["a"] = numbers(*range(4))
+        view = store.preprocess(twins)
+        view.pin_round(1, ["a"])
+        self.pin_as_release_2(view, 2)
+        cohort = values(view.cohort(1, ["a"])["a"])
+        self.assertEqual([left == right for left, right in cohort], [True] * 12)
+        self.assertEqual(
+            (values(store.round(1)["a"]), [pair for _, pair in values(view.stream(1, ["a"]))]), (cohort,) * 2
+        )
+        self.assertIn(False, [left == right for left, right in values(store.round(2)["a"])])
+
     @parameterized.named_parameters(("template", lambda: numbers(*range(9))), ("pipeline", lambda: D.range(9)))
     def test_a_round_is_replayed_under_the_rules_that_it_was_pinned_under(self, make):
         store = self.open()
         store["a"] = make()
         view = store.preprocess(lambda client: client.shuffle(9))
         view.pin_round(1, ["a"])
-        view.pin_round(2, ["a"])
-        sql(self.path, "DELETE FROM steps WHERE number = 2 AND position = 0")  # As release 2 would have pinned it.
-        sql(self.path, "UPDATE rounds SET steps = 1 WHERE number = 2")
+        self.pin_as_release_2(view, 2)
         templates._template.cache_clear()
         with mock.patch.object(seeding, "with_seed", wraps=seeding.with_seed) as with_seed:
             for number, rules in (2, seeding.FIRST_RULES), (1, seeding.LATEST_RULES):
