@@ -38,11 +38,12 @@ class Source:
         if tf.executing_eagerly():
             known = client_id if isinstance(client_id, str) else tf.convert_to_tensor(client_id, tf.string).numpy()
             return self.by_known_id(tf.compat.as_text(known))
-        path, stored_spec = self._export
+        path, stored_spec = self.exported
         return coerce_dataset_elements(export.dataset_for(path, client_id, stored_spec), self.element_spec)
 
     @functools.cached_property
-    def _export(self) -> tuple[str, Any]:
+    def exported(self) -> tuple[str, Any]:
+        """The path of the export, which the first use writes, and the spec of the elements in it."""
         clients, loader = self._store._clients, self._store._loader
         last = loader.last_preprocessing
         exported_spec = last.element_spec if last else codec.decode(clients.source.spec_document(), stand_ins=True)
@@ -50,6 +51,12 @@ class Source:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Source, (self._store,)  # The export belongs to this process.
+
+
+@tf.autograph.experimental.do_not_convert
+def _unswappable(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    safe_spec = sequences.unswappable_spec(dataset.element_spec)
+    return dataset if safe_spec is dataset.element_spec else coerce_dataset_elements(dataset, safe_spec)
 
 
 class StoreClientData(_ClientData):
@@ -88,6 +95,11 @@ class StoreClientData(_ClientData):
     def create_tf_dataset_for_client(self, client_id: str) -> tf.data.Dataset:
         return self._prepared(self._source.by_known_id(client_id))
 
+    def create_tf_dataset_from_all_clients(self, seed: Any = None) -> tf.data.Dataset:
+        """Returns TFF's pooled dataset. The export comes first, as tracing would change the type of its errors."""
+        _ = self._source.exported
+        return super().create_tf_dataset_from_all_clients(seed)
+
     def preprocess(self, preprocess_fn: _Step) -> "StoreClientData":
         if isinstance(preprocess_fn, _tff.Computation):
             return super().preprocess(preprocess_fn)  # Raises TFF's own error.
@@ -100,8 +112,7 @@ class StoreClientData(_ClientData):
         """Applies the steps, and then replaces the containers that are not safe with TFF."""
         for step in self._steps:
             dataset = step(dataset)
-        safe_spec = sequences.unswappable_spec(dataset.element_spec)
-        return dataset if safe_spec is dataset.element_spec else coerce_dataset_elements(dataset, safe_spec)
+        return _unswappable(dataset)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoreClientData, (self._source, self._steps)

@@ -58,7 +58,7 @@ class PathMapTest(support.TestCase):
         copy = ds.deserialize_dataset(blob, path_map={old: new})
         self.assertEqual(values(copy), expected)
         self.assertEqual(values(support.round_trip(copy)), expected)
-        embedded = support.write(copy, embed_files=True)
+        embedded = support.write(copy, embed_files=True, record="frozen")  # The sampler is random, and is recorded.
         new.rename(old)
         self.assertEqual(values(ds.deserialize_dataset(embedded, path_map={old: new})), expected)
 
