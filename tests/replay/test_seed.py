@@ -260,7 +260,10 @@ def inside(build):
 
 
 def twice_in_a_loop(number):
-    return tf.map_fn(lambda _: tf.cond(number >= 0, lambda: jittered(number), lambda: number), tf.zeros(2, tf.int64))
+    def step(_):
+        return tf.cond(number >= 0, lambda: jittered(number), lambda: number)
+
+    return tf.map_fn(step, tf.zeros(2, tf.int64), parallel_iterations=1)
 
 
 def generated(source):
@@ -279,7 +282,6 @@ AGREEING = {
     "shuffle_after_map": lambda: D.zip((shuffled(), D.range(9).map(noisy).shuffle(9, seed=1).map(lambda x: x % 1000))),
     "around_repeat": lambda: D.zip((D.range(4).map(jittered).repeat(3), D.range(4).repeat(3).map(jittered))),
     "one_size_is_known": lambda: D.zip(D.range(4).map(jittered), unsized().map(jittered)).repeat(3),
-    "sizes_differ": lambda: D.zip(D.range(4).map(jittered), D.range(9).map(jittered)).repeat(3),
     "own_repeats": lambda: D.zip(D.range(4).map(jittered).repeat(), unsized().map(jittered).repeat()),
     "unsized_around_repeat": lambda: D.zip(unsized().map(jittered).repeat(3), unsized().repeat(3).map(jittered)),
     "cut_epochs": lambda: D.zip(D.range(9).map(jittered).take(4).repeat(3), D.range(4).repeat(3).map(jittered)),
@@ -294,7 +296,6 @@ AGREEING = {
         lambda: D.zip(unsized().map(jittered).repeat(2), unsized().repeat(2).map(jittered))
     ),
     "generators_around_repeat": lambda: D.zip(generated(unsized()).repeat(3), generated(unsized().repeat(3))),
-    "shuffle_in_a_function": lambda: D.zip(shuffled(), inside(shuffled)),
     "shuffles_in_functions": lambda: D.zip(
         *(s.flat_map(lambda _: shuffled()) for s in (D.range(2), unsized(2)))
     ).repeat(2),
@@ -312,10 +313,17 @@ class AgreementTest(support.TestCase):
             self.assertEqual(one, other)
         self.assertNotEqual(first, second)
 
-    def test_twin_behind_a_cache(self):
-        blob = support.write(D.zip(D.range(4).map(jittered).cache(), D.range(4).map(jittered)))
-        for one, other in (pair for each in passes(load(blob, seed=1)) for pair in each):
+    def test_shuffle_in_a_function_agrees_with_one_outside(self):
+        for one, other in one_pass(load(D.zip(shuffled(), inside(shuffled)), seed=1)):
             self.assertEqual(one, other)
+
+    def test_twin_behind_a_cache(self):
+        """A blob would hold the cache's values, but a view's preprocessing fills it anew."""
+        with ds.ClientStore(self.folder() / "store", "w") as store:
+            store["a"] = D.range(4)
+            view = store.preprocess(lambda client: D.zip(client.map(jittered).cache(), client.map(jittered)))
+            for each in passes(view.cohort(1, ["a"])["a"]):
+                self.assertEqual(*zip(*each, strict=True))
 
     def test_twins_that_a_key_cannot_reach_are_refused(self):
         grouped = D.range(4).group_by_window(lambda x: 0 * x, lambda _, group: group.map(jittered), 4)

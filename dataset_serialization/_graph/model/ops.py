@@ -57,6 +57,12 @@ TRANSPARENT = CACHES | {
 }
 SHUFFLES = frozenset({"ShuffleDataset", "ShuffleDatasetV2", "ShuffleDatasetV3"})
 BATCHES = frozenset({"BatchDataset", "BatchDatasetV2", "ParallelBatchDataset"})
+# Each value of their output comes from the values at the same place in their inputs.
+ELEMENTWISE = frozenset(
+    """Abs Add AddV2 Cast ClipByValue Div DivNoNan EnsureShape Equal FloorDiv FloorMod Greater GreaterEqual Less
+    LessEqual LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul Neg NotEqual RealDiv Select SelectV2 Square Sub
+    AsString StringJoin StringToNumber""".split()  # noqa: SIM905
+)
 _MUTATION = re.compile(
     r"Assign.*VariableOp|Resource(Scatter|Apply|SparseApply|StridedSliceAssign|CountUpTo).*"
     r"|LookupTable(Insert|Remove|Import)V2|Rng.*|Stateful(?!PartitionedCall).*"

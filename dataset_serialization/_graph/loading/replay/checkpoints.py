@@ -10,7 +10,7 @@ from dataset_serialization._graph.loading.replay import batch_size, functions, i
 from dataset_serialization._graph.model import layouts
 from dataset_serialization._graph.model.pipeline import Library, Node, constant, make
 
-_BITS_IN_NAME = 20
+_BITS_IN_NAME = 16
 
 
 def tied_to(options: str, root: Node, library: Library) -> Node:

@@ -192,6 +192,8 @@ class _Seeder:
             return True
         if node not in self._drawing or node.op in stages.SHUFFLES_AND_REPEATS or node.op == "SamplingDataset":
             return False
+        if node in self._sharing:
+            return False
         return frame.live.isdisjoint(node.inputs) and (node in self._self_counting or not self._twins(node))
 
     def _in_pass(self, original: Node, body: Node, draw: Node, context: Context) -> Node:
@@ -265,7 +267,8 @@ class _Seeder:
         return twin
 
     def _with_seeds(self, node: Node, twin: Node, context: Context) -> Node:
-        draws_anew, seeds = randomness.draws_anew(node), randomness.seeds(node)
+        draws_anew = randomness.draws_anew(node)
+        seeds = twins.seeds_as_given(node) if node in self._sharing else randomness.seeds(node)
         salt: Int
         if not draws_anew:
             salt = keys.salt_of_single_draw(node, self._view, self._rules)
@@ -280,7 +283,7 @@ class _Seeder:
             unset = [integers.node_of(0), integers.node_of(0), make(tensorflow_stages.NEW_SEED_GENERATOR)]
             twin = stages.changed(twin, [*twin.inputs[:2], *unset], "ShuffleDatasetV3")
         seed = context.once if not draws_anew else context.seed if context.base is None else context.first_key()
-        if node in self._sharing and context.base is not None:
+        if node in self._sharing and draws_anew:
             seed = context.with_(base=context.shared).first_key()
         twin.set_input("seed", integers.node_of(seed))
         twin.set_input("seed2", integers.node_of(salt))

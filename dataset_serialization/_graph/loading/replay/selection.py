@@ -4,7 +4,7 @@ import math
 
 import tensorflow as tf
 
-from dataset_serialization._graph.loading.replay import integers, stages, stand_ins
+from dataset_serialization._graph.loading.replay import integers, stages, stand_ins, stateless_ops
 from dataset_serialization._graph.loading.replay.integers import Int
 from dataset_serialization._graph.loading.replay.purity import Purity
 from dataset_serialization._graph.loading.replay.sizes import Sizes
@@ -18,6 +18,7 @@ _ONE_FOR_ONE = stages.TUNING | stages.versions("ParseExample")
 _REMOVABLE = ops.MAPS | stages.versions("Prefetch", "Repeat", "Shard", "Skip", "Take")
 _PASSED = _ONE_FOR_ONE | ops.MAPS | stages.EVEN_BATCHES | stages.versions("Skip", "Take", "Zip") | {PASS, COUNTED}
 _LARGE_ROW_BYTES = 4096  # Reading such a row from a mapped file costs more than choosing it does.
+_MOST_LIGHT_OPS, _MOST_LIGHT_VALUES = 32, 2**14
 _MOST_POSITIONS = 2**60  # Beyond it, the arithmetic in the graph could overflow.
 
 
@@ -97,7 +98,7 @@ class _Selector:
         if op == "ZipDataset":
             return not has_history or all(self._is_counter(source) for source in node.inputs[1:])
         if op in ("RepeatDataset", EPOCHS):
-            return self._can_pass_repeat(node)
+            return self._can_pass_repeat(node, positions)
         return op in ops.MAPS and not row_sources.has_batches(node)  # Those show their size only as a whole.
 
     def _is_counter(self, node: Node) -> bool:
@@ -105,15 +106,18 @@ class _Selector:
             node = node.inputs[0]
         return node.op == COUNTER
 
-    def _can_pass_repeat(self, node: Node) -> bool:
+    def _can_pass_repeat(self, node: Node, positions: Positions) -> bool:
         source, count = node.inputs[0], integers.known(node.inputs[1])
         size = self._sizes.certain(source)
         if not size or size >= _MOST_POSITIONS or not count or count < stages.INFINITE:
             return False
-        # A plain `repeat` over stages that compute nothing is as fast as any, unless whole epochs can be left out.
-        return node.op == EPOCHS or (self._saves_work(source) and source not in self._unfit_for_scope)
+        if node.op == EPOCHS:
+            return True
+        # Each epoch is then built anew, and its batches too. A light function pays for that only by whole epochs.
+        skips_epochs = not isinstance(positions.start, int) or positions.start >= size
+        return source not in self._unfit_for_scope and self._saves_work(source, counts_light=skips_epochs)
 
-    def _saves_work(self, node: Node) -> bool:
+    def _saves_work(self, node: Node, counts_light: bool = True) -> bool:
         """Whether the positions can get past a function that does something, or to large rows in a mapped file."""
         pending, seen = [node], set()
         while pending:
@@ -123,12 +127,19 @@ class _Selector:
                 continue
             seen.add(stage)
             if stage.op in _PASSED or is_sized_repeat:
-                if self._view.computes(stage):
+                if self._view.computes(stage) and (counts_light or not self._is_light(stage)):
                     return True
                 pending += stages.dataset_inputs(stage)
             elif _reads_large_mapped_rows(stage):
                 return True
         return False
+
+    def _is_light(self, stage: Node) -> bool:
+        """Whether the stage's function is a little arithmetic on small tensors, so that calling it is most of its cost."""
+        inside = [node for node in self._view.inside([stage]) if node.op not in ("Const", "Identity")]
+        sizes = [spec.shape.num_elements() for spec in layouts.flat_specs(stage)]
+        is_small = None not in sizes and sum(sizes) <= _MOST_LIGHT_VALUES and 0 < len(inside) <= _MOST_LIGHT_OPS
+        return is_small and all(node.op in ops.ELEMENTWISE or stateless_ops.has_twin(node.op) for node in inside)
 
     def _repeat(self, node: Node, positions: Positions, in_scope: bool) -> Steps:
         source, count = node.inputs[0], integers.of(node.inputs[1])

@@ -16,12 +16,6 @@ from dataset_serialization._graph.model import layouts, ops
 from dataset_serialization._graph.model.pipeline import Node
 
 _DEEPEST = 4  # Beyond it, a tensor counts as shared whatever comes before it, so that the search ends.
-# Each value of their output comes from the values at the same place in their inputs.
-_ELEMENTWISE = frozenset(
-    """Abs Add AddV2 Cast ClipByValue Div DivNoNan EnsureShape Equal FloorDiv FloorMod Greater GreaterEqual Less
-    LessEqual LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul Neg NotEqual RealDiv Select SelectV2 Square Sub
-    AsString StringJoin StringToNumber""".split()  # noqa: SIM905
-)
 # For each op that takes some rows of a tensor, the position of that tensor among its inputs.
 _CUTTING = {"Slice": 0, "StridedSlice": 0, "Split": 1, "SplitV": 0, "Unpack": 0, "DynamicPartition": 0}
 _CUTTING |= dict.fromkeys(("Gather", "GatherV2", "GatherNd"), 0)
@@ -88,7 +82,7 @@ class _Picking(_Spreading):
         places = []
         for source, tensor, use in super()._of_op(node, aspect):
             if aspect.is_marked or not self._is_float(source):
-                use = VALUE if aspect.depth and node.op not in _ELEMENTWISE else aspect._replace(is_marked=True)
+                use = VALUE if aspect.depth and node.op not in ops.ELEMENTWISE else aspect._replace(is_marked=True)
             places.append((source, tensor, use))
         return places
 

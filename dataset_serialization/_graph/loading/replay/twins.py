@@ -86,12 +86,24 @@ def _group_of(node: Node, plan: Plan) -> Hashable:
     """Returns a value that twins share, or None for a node that can have no twin."""
     if node in plan.states:
         return plan.states[node][1]
-    seeds = randomness.seeds(node)
-    if seeds == (0, 0) or None in seeds:
+    seeds = seeds_as_given(node)
+    if seeds == (0, 0):
         return None
     shape = node.input("shape")
     size = math.prod(shape.tensor().numpy().ravel().tolist()) if shape and shape.op == "Const" else None
     return seeds if node.is_stage else (seeds, node.op, size)
+
+
+def seeds_as_given(node: Node) -> tuple[int | None, int | None]:
+    """Returns a node's seeds, with None for one that is computed.
+
+    Inside a function, `shuffle(seed=1)` does not take its second seed as a constant, but selects it at run time.
+    """
+    first, second = randomness.seeds(node)
+    chosen = node.input("seed2")
+    if first and chosen and chosen.op in ("Select", "SelectV2"):
+        second = integers.known(chosen.inputs[2])
+    return first, second
 
 
 def _before_repeats(view: View) -> set[Node]:
