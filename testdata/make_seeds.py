@@ -2,7 +2,7 @@
 
 The folder has seeded blobs, a store of pinned rounds, and pickles that between them hold every private name.
 `tests/replay/test_frozen_seeds.py` reads them. The script writes only what is missing. Run it first on the oldest
-TensorFlow, for the pickles, since NumPy 1 cannot read those of NumPy 2. Then run it on the newest, for the rest.
+TensorFlow, for the pickles, since NumPy 1 cannot read those of NumPy 2. Then run it twice on the newest.
 """
 
 import collections
@@ -98,6 +98,20 @@ WRONG = [
 ]
 
 
+# An unseeded stage that draws once inside a function. Its values follow from its place among the graph's nodes.
+DRAWING_ONCE = [
+    "client.flat_map(lambda x: D.range(x, x + 5).shuffle(5, reshuffle_each_iteration=False))",
+    "client.map(noisy).interleave(lambda x: D.sample_from_datasets([D.range(3), D.range(x, x + 3)]), 2).repeat(2)",
+    "client.shuffle(4).flat_map(lambda _: D.random().take(2)).map(lambda x: x % 1000).batch(2)",
+    "client.flat_map(lambda _: words().map(tf.strings.length).shuffle(9, reshuffle_each_iteration=False))",
+]
+
+
+def words():
+    """Reads a file that any Linux has, which is empty, and then gives a few strings."""
+    return tf.data.TextLineDataset("/dev/null").concatenate(D.from_tensor_slices(["a" * size for size in range(5)]))
+
+
 def draw(seed=None):
     return tf.random.uniform([], 0, 1000, tf.int64, seed=seed)
 
@@ -151,13 +165,20 @@ def two_passes(dataset):
     ]
 
 
-def write_blobs():
-    rng = random.Random(0)
+def lines_of_blobs(rng):
     lines = [f"D.range(5){step}.repeat(2)".format(n=5, k=2, seed=10) for step in STEPS]
     lines += [line.replace("client", "D.range(6)") for line in [*TWINS, WRONG[2]]]
-    lines += [random_pipeline(rng) for _ in range(160)]
+    return lines + [random_pipeline(rng) for _ in range(160)]
+
+
+def lines_of_pins(rng):
+    lines = [f"client{step}.repeat(2)".format(n=5, k=2, seed=10) for step in STEPS]
+    return lines + TWINS + WRONG + [random_pipeline(rng, "client") for _ in range(20)]
+
+
+def write_blobs(name, lines, rng):
     expected = []
-    with tarfile.open(FOLDER / "blobs.tar.xz", "w:xz") as archive:
+    with tarfile.open(FOLDER / f"{name}.tar.xz", "w:xz") as archive:
         for number, line in enumerate(lines):
             blob = ds.serialize_dataset(eval(line))
             member = tarfile.TarInfo(f"{number}.zip")
@@ -166,13 +187,10 @@ def write_blobs():
             options = {"seed": number - 3, **rng.choice([{}, {}, {"shard": [1, 2]}, {"skip": 2}])}
             passes = two_passes(ds.deserialize_dataset(blob, **options))
             expected.append({"pipeline": line, "options": options, "passes": passes})
-    write_lines(FOLDER / "blobs.jsonl", expected)
+    write_lines(FOLDER / f"{name}.jsonl", expected)
 
 
-def write_pins(folder):
-    rng = random.Random(1)
-    lines = [f"client{step}.repeat(2)".format(n=5, k=2, seed=10) for step in STEPS]
-    lines += TWINS + WRONG + [random_pipeline(rng, "client") for _ in range(20)]
+def write_pins(name, lines, folder):
     expected = []
     with ds.ClientStore(folder / "rounds.store", "w") as store:
         store["rows"] = D.from_tensor_slices(np.arange(6))
@@ -188,9 +206,9 @@ def write_pins(folder):
             passes = {client_id: two_passes(client) for client_id, client in store.round(number).items()}
             expected.append({"pipeline": line, "passes": passes})
         store.compact()
-    with tarfile.open(FOLDER / "rounds.tar.xz", "w:xz") as archive:
+    with tarfile.open(FOLDER / f"{name}.tar.xz", "w:xz") as archive:
         archive.add(folder / "rounds.store", "rounds.store", filter=without_owner)
-    write_lines(FOLDER / "rounds.jsonl", expected)
+    write_lines(FOLDER / f"{name}.jsonl", expected)
 
 
 def write_pickles(folder):
@@ -266,5 +284,10 @@ if __name__ == "__main__":
         if not (FOLDER / "pickles.json").exists():
             write_pickles(pathlib.Path(name))
         elif not (FOLDER / "blobs.jsonl").exists():
-            write_pins(pathlib.Path(name))
-            write_blobs()
+            write_pins("rounds", lines_of_pins(random.Random(1)), pathlib.Path(name))
+            rng = random.Random(0)
+            write_blobs("blobs", lines_of_blobs(rng), rng)
+        elif not (FOLDER / "blobs-drawing-once.jsonl").exists():
+            write_pins("rounds-drawing-once", DRAWING_ONCE * 2, pathlib.Path(name))
+            lines = [line.replace("client", "D.range(3)") for line in DRAWING_ONCE]
+            write_blobs("blobs-drawing-once", lines, random.Random(0))

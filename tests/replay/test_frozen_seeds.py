@@ -14,17 +14,18 @@ from dataset_serialization import _pickling
 from testdata.make_seeds import FOLDER, contents, two_passes
 from tests import support
 
-PARTS = 8  # Each test checks one part, so that several processes can share them.
+# Each test checks one part of a file, so that several processes can share them.
+PARTS = [*(("", slice(part, None, 8)) for part in range(8)), ("-drawing-once", slice(None))]
 
 
 def part_of(name, part):
     records = list(map(json.loads, (FOLDER / f"{name}.jsonl").read_text().splitlines()))
-    return list(enumerate(records))[part::PARTS]
+    return list(enumerate(records))[part]
 
 
 @functools.cache
-def blobs():
-    with tarfile.open(FOLDER / "blobs.tar.xz") as archive:
+def blobs(name):
+    with tarfile.open(FOLDER / f"{name}.tar.xz") as archive:
         return [archive.extractfile(member).read() for member in archive]
 
 
@@ -35,16 +36,18 @@ class FrozenSeedsTest(support.TestCase):
             archive.extractall(folder, filter="data")
         return folder
 
-    @parameterized.parameters(*range(PARTS))
-    def test_blobs(self, part):
-        for number, expected in part_of("blobs", part):
-            dataset = ds.deserialize_dataset(blobs()[number], **expected["options"])
+    @parameterized.parameters(*PARTS)
+    def test_blobs(self, suffix, part):
+        for number, expected in part_of(f"blobs{suffix}", part):
+            dataset = ds.deserialize_dataset(
+                blobs(f"blobs{suffix}")[number], read_from="/dev/null", **expected["options"]
+            )
             self.assertEqual(two_passes(dataset), expected["passes"], f"blob {number}: {expected['pipeline']}")
 
-    @parameterized.parameters(*range(PARTS))
-    def test_pinned_rounds(self, part):
-        with ds.ClientStore(self.unpacked("rounds") / "rounds.store") as store:
-            for number, expected in part_of("rounds", part):
+    @parameterized.parameters(*PARTS)
+    def test_pinned_rounds(self, suffix, part):
+        with ds.ClientStore(self.unpacked(f"rounds{suffix}") / "rounds.store", read_from="/dev/null") as store:
+            for number, expected in part_of(f"rounds{suffix}", part):
                 passes = {client_id: two_passes(client) for client_id, client in store.round(number).items()}
                 self.assertEqual(passes, expected["passes"], f"round {number}: {expected['pipeline']}")
 

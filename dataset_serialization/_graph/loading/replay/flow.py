@@ -150,7 +150,7 @@ class Flow:
             return self._loop_variable(source, index, tensor, aspect)
         return self._of_op(source, aspect)
 
-    def _of_op(self, node: Node, aspect: Aspect) -> list[Place]:
+    def _of_op(self, node: Node, aspect: Any) -> list[Place]:
         inputs = node.inputs
         if node.op in READING_SHAPES:
             return [(source, None, SHAPE) for source in inputs]

@@ -1,6 +1,7 @@
 """Moves a choice of positions, which is what `shard` and `skip` make, up toward the source."""
 
 import math
+from typing import Any
 
 import tensorflow as tf
 
@@ -135,7 +136,7 @@ class _Selector:
         return False
 
     def _is_light(self, stage: Node) -> bool:
-        """Whether the stage's function is a little arithmetic on small tensors, so that calling it is most of its cost."""
+        """Whether the stage's function is a little arithmetic on small tensors, which costs less than the call."""
         inside = [node for node in self._view.inside([stage]) if node.op not in ("Const", "Identity")]
         sizes = [spec.shape.num_elements() for spec in layouts.flat_specs(stage)]
         is_small = None not in sizes and sum(sizes) <= _MOST_LIGHT_VALUES and 0 < len(inside) <= _MOST_LIGHT_OPS
@@ -176,7 +177,7 @@ class _Selector:
 def _reads_large_mapped_rows(stage: Node) -> bool:
     while stage.op in mapping.CHOOSING or stage.op in stand_ins.PASSING_ELEMENTS:
         stage = stage.inputs[0]
-    values = [source.value for source in stage.inputs if mapped_arrays.is_mapped(source)]
+    values: list[Any] = [source.value for source in stage.inputs if mapped_arrays.is_mapped(source)]
     if row_sources.has_batches(stage) or not row_sources.RowSource.read_by(stage) or not values:
         return False
     if stage.op == "MapDataset" or any(value.dtype == tf.string for value in values):

@@ -98,8 +98,10 @@ def may_arrange_examples(view: View) -> set[Node]:
     """
     found: set[Node] = set()
     for use, nodes in _Picking(view).uses().items():
-        if use is VALUE or (isinstance(use, _Use) and use.depth):
-            found |= nodes if use is VALUE or use.is_marked else {node for node in nodes if node.op == "RandomShuffle"}
+        if use is VALUE:
+            found |= nodes
+        elif isinstance(use, _Use) and use.depth:
+            found |= {node for node in nodes if use.is_marked or node.op == "RandomShuffle"}
     return found
 
 

@@ -171,7 +171,7 @@ class _Ways:
         captured = ops.input_positions(node.definition, "other_arguments")
         bodies = [self._view.bodies[name] for name in self._view.called_by(node)]
         inside = {way for body in bodies for result in body.results for way in self.behind(result)}
-        ways = set()
+        ways: set[_Way] = set()
         for position, source in enumerate(node.inputs):
             (inside if position in captured and source.is_stage else ways).update(self._found[source])
         runs_once = node.op in ops.CALLS or node.op in ops.BRANCHES or node.op in self._view.library
