@@ -35,7 +35,10 @@ py_library(
         "testdata/*.py",
         "tests/**/*.py",
     ]),
-    data = ["README.md"] + glob(
+    data = [
+        "CHANGELOG.md",
+        "README.md",
+    ] + glob(
         [
             "docs/*.md",
             "testdata/**",

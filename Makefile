@@ -19,7 +19,7 @@ export WEED ?= $(SEAWEEDFS)/bin/weed
 BENCHMARKS := bench-core bench-large bench-replay bench-federated bench-flower bench-store bench-published bench-json
 
 .PHONY: demo demo-resume demo-federated demo-tff demo-cluster
-.PHONY: test test-tff test-cluster test-large test-loaders test-flower test-service test-turbo-broccoli
+.PHONY: test test-tff test-cluster test-large test-loaders test-flower test-service test-tfds test-turbo-broccoli
 .PHONY: lint fuzz differential bench $(BENCHMARKS) clean
 
 demo: $(VENV)/ready
@@ -64,6 +64,10 @@ test-flower: $(FLOWER_VENV)/ready
 # The tf.data service listens on every interface, so it runs in a network namespace with only loopback.
 test-service: $(VENV)/ready
 	$(VENV)/bin/python -m tests.check_data_service
+
+# TensorFlow Datasets looks for its own bucket, so it runs in such a namespace too.
+test-tfds: $(VENV)/ready
+	$(VENV)/bin/python -m tests.realistic.check_tfds
 
 test-turbo-broccoli: $(JSON_VENV)/ready
 	$(JSON_VENV)/bin/python -m tests.check_turbo_broccoli
@@ -117,7 +121,7 @@ $(VENV)/bin/uv:
 	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check uv
 
 $(VENV)/ready: pyproject.toml | $(VENV)/bin/uv
-	$(INSTALL) $(VENV) --editable '.[federated,test,test-text,lint]'
+	$(INSTALL) $(VENV) --editable '.[federated,test,test-text,test-tfds,lint]'
 	touch $@
 
 $(TFF_VENV)/ready: pyproject.toml tff-overrides.txt | $(VENV)/bin/uv

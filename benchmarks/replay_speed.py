@@ -1,6 +1,7 @@
 """The reader's `seed`, `shard` and `skip`, on images that are shuffled, repeated, decoded, augmented and batched."""
 
 import collections
+import functools
 
 import numpy as np
 import tensorflow as tf
@@ -10,6 +11,7 @@ from benchmarks.measuring import medians, report
 
 IMAGES, SIDE, CROP, BATCH = 4096, 96, 80, 32
 EPOCHS, SKIPPED, SHARDS = 4, 2000, 8
+ROWS = 100_000
 
 
 def augmented(jpeg: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -49,6 +51,32 @@ def passes(blob: bytes) -> None:
     report(f"  one of {SHARDS} shards", f"{shard:.2f} s, {shard / seeded:.2f} of a seeded pass", "at most 0.25")
 
 
+def costs() -> None:
+    """Compares each option with its plain call, where there is little or no work to save."""
+    rows = tf.data.Dataset.from_tensor_slices((np.zeros((ROWS, 8), np.float32), np.arange(ROWS, dtype=np.int32)))
+    light = rows.take(ROWS // 5).map(lambda x, y: (x + 1, y))
+    pipelines = {
+        "rows one by one": rows.take(ROWS // 10),
+        "batches of 4 rows": rows.take(ROWS // 3).batch(4),
+        "batches of 128 rows": rows.batch(128).repeat(4),
+        "a light map and batches": light.batch(128),
+        "the same, repeated": light.batch(128).repeat(2),
+    }
+    for name, pipeline in pipelines.items():
+        load = functools.partial(ds.deserialize_dataset, ds.serialize_dataset(pipeline))
+        datasets = {
+            ".shard": load().shard(2, 0),
+            "shard": load(shard=(0, 2)),
+            ".skip": load().skip(3),
+            "skip": load(skip=3),
+        }
+        times = medians(
+            {key: functools.partial(collections.deque, each, 0) for key, each in datasets.items()}, rounds=5
+        )
+        ratios = ", ".join(f"{times[option] / times['.' + option]:.2f}" for option in ("shard", "skip"))
+        report(f"shard=, skip= / plain: {name}", ratios, "at most 1.2")
+
+
 def loads(blob: bytes) -> None:
     works = {"plain": lambda: ds.deserialize_dataset(blob), "seeded": lambda: ds.deserialize_dataset(blob, seed=0)}
     plain, seeded = medians(works, rounds=20).values()
@@ -60,3 +88,4 @@ if __name__ == "__main__":
     skipping(endless)
     passes(finite)
     loads(finite)
+    costs()

@@ -8,6 +8,8 @@ from examples import loopback_only
 if __name__ == "__main__":
     loopback_only.enter()
 
+import pathlib
+
 import numpy as np
 import tensorflow_datasets as tfds
 from absl.testing import absltest
@@ -19,6 +21,7 @@ tfds.core.utils.gcs_utils._is_gcs_disabled = True  # Or it would retry for a min
 
 class Pets(tfds.core.GeneratorBasedBuilder):
     VERSION = tfds.core.Version("1.0.0")
+    pkg_dir_path = pathlib.Path(__file__).parent
 
     def _info(self):
         features = {

@@ -155,6 +155,14 @@ class ReplayTest(support.TestCase):
             blob = support.write(RANDOM[name]())
             self.assertEqual(support.elsewhere(passes_of_blob, blob, seed=-3), passes(load(blob, seed=-3)))
 
+    def test_first_load_of_a_process(self):
+        """Its first shuffle and its first `Dataset.random` are where TensorFlow could mix up two seed generators."""
+        shuffles = D.range(3).flat_map(lambda x: D.range(x, x + 5).shuffle(5, reshuffle_each_iteration=False))
+        ds.save_dataset(shuffles, path := self.folder() / "blob.zip")
+        load_it = f"d = __import__('dataset_serialization').load_dataset({str(path)!r}, seed=-3, skip=2)"
+        result = support.python("-c", f"{load_it}; print([list(map(int, d)) for _ in range(2)])")
+        self.assertEqual(result.stdout.strip(), str(passes(ds.load_dataset(path, seed=-3, skip=2))), result.stderr)
+
     def test_values_do_not_depend_on_earlier_elements(self):
         def values(threshold):
             return one_pass(load(D.range(6).map(lambda x: tf.cond(x >= threshold, draw, lambda: x)), seed=1))

@@ -109,7 +109,9 @@ def _add_nodes(
     for node in nodes:
         if node in bound or node.op in (OUTPUT, ARGUMENT):
             continue
-        name = names[node] = f"node_{len(names)}"
+        # TensorFlow names a stage's seed generator after its node and a count for each op. A shuffle and a
+        # `Dataset.random` with one name, in any two graphs of the process, could so get the same generator.
+        name = names[node] = f"{node.op if node.is_stage else 'node'}_{len(names)}"
         if node.op == "Const" and node.value is not None:
             definition = definitions.add(name=name, op="Const")
             definition.attr["dtype"].type = node.dtype
