@@ -40,7 +40,8 @@ def batch_size_of(dataset: tf.data.Dataset) -> int:
     size = getattr(dataset, "_batch_size", None)
     size = tf.get_static_value(size) if tf.is_tensor(size) else size
     is_number = isinstance(size, (int, np.integer)) or (isinstance(size, np.ndarray) and size.ndim == 0)
-    return int(size) if is_number and 0 < size < 2**63 else 0  # type: ignore[arg-type]
+    number = int(size) if is_number else 0  # type: ignore[arg-type]
+    return number if 0 < number < 2**63 else 0
 
 
 def set_batch_size(dataset: tf.data.Dataset, size: int) -> None:

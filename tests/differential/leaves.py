@@ -20,7 +20,25 @@ def _array(n):
     return tf.TensorArray(tf.int64, size=2, element_shape=[]).unstack(tf.stack([n, -n]))
 
 
-_DTYPES = (tf.bool, tf.uint8, tf.int16, tf.int32, tf.uint64, tf.float16, tf.bfloat16, tf.float32, tf.float64)
+def image(n):
+    return tf.reshape(tf.cast((n + tf.range(48, dtype=tf.int64)) * 5 % 256, tf.uint8), [4, 4, 3])
+
+
+def sentence(n):
+    return tf.strings.reduce_join(tf.gather(WORDS, (n + tf.range(1 + n % 4)) % len(WORDS)), separator=" ")
+
+
+def _example(n):
+    return {
+        "label": tf.cast(n % 3, tf.int32),
+        "weight": tf.cast(n, tf.float16),
+        "is_odd": n % 2 == 1,
+        "id": tf.as_string(n),
+    }
+
+
+WORDS = ["the", "Cat", "sat", "on", "naïve", "mats"]
+_DTYPES = (tf.bool, tf.uint8, tf.int8, tf.int16, tf.int32, tf.uint64, tf.float16, tf.bfloat16, tf.float32, tf.float64)
 KINDS = {
     **{dtype.name: _cast(dtype) for dtype in _DTYPES},
     "complex": lambda n: tf.complex(tf.cast(n, tf.float32), -0.0),
@@ -39,6 +57,10 @@ KINDS = {
     "dataset": lambda n: D.range(n % 3),
     "dict": lambda n: {"z": n, "a": {"b": tf.as_string(n)}},
     "ordered dict": lambda n: collections.OrderedDict(z=n, a=-n),
+    "image and label": lambda n: (image(n), tf.cast(n % 3, tf.int32)),
+    "features and label": lambda n: ({"x": tf.cast([n, 1], tf.float64) / 3, "text": sentence(n)}, tf.cast(n, tf.int32)),
+    "example": _example,
+    "two int32": lambda n: (tf.cast(n, tf.int32), tf.range(tf.cast(n % 3, tf.int32))),
     "namedtuple": lambda n: Pair(n, (None, tf.cast(n, tf.float32))),
 }
 

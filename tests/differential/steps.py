@@ -1,85 +1,17 @@
-"""The sources and the stages that random pipelines are made of."""
+"""The steps of random pipelines that cover tf.data itself: each of its sources and stages, over any kind of leaf."""
 
-import dataclasses
-import enum
 import itertools
-import pathlib
-import tempfile
-from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
 from tests import pipelines, support
-from tests.differential.leaves import KINDS, as_written, number
+from tests.differential.given import EPOCHS, FRESH, UNSEEDED, Step, Trait
+from tests.differential.leaves import as_written, number
 from tests.support import D
 
 experimental = tf.data.experimental
 NEWEST = hasattr(D, "global_shuffle")
-
-
-class Trait(enum.Flag):
-    NONE = 0
-    PYTHON = enum.auto()  # It has to be recorded.
-    EPOCHS = enum.auto()  # It is seeded, and each new iterator gives other values.
-    RANDOM = enum.auto()  # It draws random numbers, which may be the same on each pass.
-    UNSEEDED = enum.auto()  # It draws once, and another build of it draws other values.
-    FAILS = enum.auto()
-    ENDLESS = enum.auto()
-    KEEPS = enum.auto()  # It holds the elements of its first whole pass.
-    REOPENS = enum.auto()  # It makes several passes over an input.
-    OPAQUE = enum.auto()
-
-
-@dataclasses.dataclass
-class Given:
-    """What a step is made from: two earlier datasets, a count from 1 to 5, a kind of leaf and a scratch folder."""
-
-    a: D
-    b: D
-    n: int
-    kind: str
-    folder: str
-
-    @property
-    def numbers(self):
-        return numbers(self.a)
-
-    @property
-    def other_numbers(self):
-        return numbers(self.b)
-
-    @property
-    def leaf(self):
-        return as_written(lambda *element: KINDS[self.kind](number(element)))
-
-    @property
-    def leaves(self):
-        return [KINDS[self.kind](tf.constant(n * self.n, tf.int64)) for n in range(6)]
-
-    @property
-    def batchable(self):
-        leaves = tf.nest.flatten(self.a.element_spec)
-        is_fixed = all(isinstance(leaf, tf.TensorSpec) and leaf.shape.is_fully_defined() for leaf in leaves)
-        return self.a if is_fixed else self.numbers
-
-    @property
-    def alike(self):
-        return [self.a, self.b] if self.a.element_spec == self.b.element_spec else [self.numbers, self.other_numbers]
-
-    def new_folder(self):
-        return tempfile.mkdtemp(dir=self.folder)
-
-
-@dataclasses.dataclass(frozen=True)
-class Step:
-    build: Callable[[Given], D]
-    traits: Trait = Trait.NONE
-    inputs: int = 1
-
-
-def numbers(dataset):
-    return dataset if dataset.element_spec == support.INT else dataset.map(as_written(number))
 
 
 def _through_python(function, call=tf.numpy_function):
@@ -104,10 +36,6 @@ def _generated_leaves(g):
     if g.kind in ("dataset", "optional", "tensor array", "namedtuple"):  # from_generator cannot yield these.
         return support.generated(range(6)).map(g.leaf)
     return support.generated(g.leaves, D.range(1).map(g.leaf).element_spec)
-
-
-def _lines(g):
-    return tf.data.TextLineDataset(pipelines.write_text(pathlib.Path(g.new_folder(), "lines.txt"), "a\n\nbc\n" * g.n))
 
 
 def _spread(g):
@@ -156,8 +84,6 @@ def _snapshot(g):
     return g.numbers.take(20).snapshot(g.new_folder(), shard_func=as_written(lambda x: 0 * x))
 
 
-_EPOCHS = Trait.EPOCHS | Trait.RANDOM
-_UNSEEDED = Trait.UNSEEDED | Trait.RANDOM
 SOURCES = {
     "range": Step(lambda g: D.range(g.n, 4 * g.n + 3), inputs=0),
     "nothing": Step(lambda g: D.range(0), inputs=0),
@@ -167,10 +93,9 @@ SOURCES = {
     "sparse slices": Step(lambda g: tf.compat.v1.data.Dataset.from_sparse_tensor_slices(tf.sparse.eye(4)), inputs=0),
     "one leaf": Step(lambda g: D.from_tensors(g.leaves[2]), inputs=0),
     "list": Step(lambda g: experimental.from_list([{"v": list(range(1, n + 2))} for n in range(g.n)]), inputs=0),
-    "lines": Step(_lines, inputs=0),
     "seeded random": Step(lambda g: D.random(seed=g.n).take(7), Trait.RANDOM, 0),
-    "rerandomized": Step(lambda g: D.random(seed=g.n, rerandomize_each_iteration=True).take(7), _EPOCHS, 0),
-    "global shuffle": Step(_globally_shuffled, _EPOCHS, 0),
+    "rerandomized": Step(lambda g: D.random(seed=g.n, rerandomize_each_iteration=True).take(7), EPOCHS, 0),
+    "global shuffle": Step(_globally_shuffled, EPOCHS, 0),
     "generator": Step(lambda g: support.generated(range(g.n, 12)), Trait.PYTHON, 0),
     "generated leaves": Step(_generated_leaves, Trait.PYTHON, 0),
     "endless generator": Step(lambda g: support.generated(itertools.count), Trait.PYTHON | Trait.ENDLESS, 0),
@@ -190,7 +115,7 @@ STAGES = {
     "failing python": Step(lambda g: g.a.map(_through_python(_refusing)), Trait.PYTHON | Trait.FAILS),
     "failing": Step(lambda g: g.a.map(_failing(g.n)), Trait.FAILS),
     "ignore_errors": Step(lambda g: g.a.ignore_errors()),
-    "table and variable": Step(_looked_up),
+    "table and variable": Step(_looked_up, Trait.RESOURCES),
     "opaque": Step(_opaque, Trait.OPAQUE),
     "options": Step(_with_options),
     "assert_cardinality": Step(_counted),
@@ -206,14 +131,16 @@ STAGES = {
     "repeat forever": Step(lambda g: g.a.repeat(), Trait.REOPENS | Trait.ENDLESS),
     "cache": Step(lambda g: g.a.cache(), Trait.KEEPS),
     "snapshot": Step(_snapshot, Trait.KEEPS),
-    "reshuffle": Step(lambda g: g.a.shuffle(2 * g.n, seed=g.n % 2), _EPOCHS),
+    "reshuffle": Step(lambda g: g.a.shuffle(2 * g.n, seed=g.n % 2), EPOCHS),
+    "unseeded reshuffle": Step(lambda g: g.a.shuffle(3 * g.n), FRESH | Trait.FRESH_ORDER),
     "fixed shuffle": Step(lambda g: g.a.shuffle(g.n + 1, seed=1, reshuffle_each_iteration=False), Trait.RANDOM),
-    "unseeded fixed shuffle": Step(lambda g: g.a.shuffle(g.n + 1, reshuffle_each_iteration=False), _UNSEEDED),
+    "unseeded fixed shuffle": Step(lambda g: g.a.shuffle(g.n + 1, reshuffle_each_iteration=False), UNSEEDED),
     "shuffle_and_repeat": Step(
-        lambda g: g.a.apply(experimental.shuffle_and_repeat(3, 2, seed=g.n)), _EPOCHS | Trait.REOPENS
+        lambda g: g.a.apply(experimental.shuffle_and_repeat(3, 2, seed=g.n)), EPOCHS | Trait.REOPENS
     ),
     "seeded noise": Step(
-        lambda g: g.numbers.map(as_written(lambda x: x + tf.random.uniform([], 0, 9, tf.int64, seed=g.n % 2))), _EPOCHS
+        lambda g: g.numbers.map(as_written(lambda x: x + tf.random.uniform([], 0, 9, tf.int64, seed=g.n % 2))),
+        EPOCHS | Trait.SEEDED_OP,
     ),
     "batch": Step(lambda g: g.batchable.batch(g.n, drop_remainder=g.n > 3)),
     "parallel batch": Step(lambda g: g.batchable.batch(g.n, num_parallel_calls=2)),
@@ -237,7 +164,6 @@ STAGES = {
     "zip": Step(lambda g: D.zip((g.a, g.b)), inputs=2),
     "zip a dict": Step(lambda g: D.zip({"z": g.a, "a": g.b}), inputs=2),
     "concatenate": Step(lambda g: D.concatenate(*g.alike), inputs=2),
-    "choose": Step(lambda g: D.choose_from_datasets(g.alike, D.range(2).repeat(2 * g.n), g.n % 2 == 0), inputs=2),
-    "sample": Step(lambda g: D.sample_from_datasets(g.alike, seed=g.n), Trait.RANDOM, 2),
+    "choose": Step(lambda g: D.choose_from_datasets(g.alike, D.range(2).repeat(2 * g.n), g.n % 2 == 0), Trait.MIXES, 2),
+    "sample": Step(lambda g: D.sample_from_datasets(g.alike, seed=g.n), Trait.RANDOM | Trait.MIXES, 2),
 }
-STEPS = SOURCES | STAGES
