@@ -1,4 +1,4 @@
-"""The package's exceptions. Each is also the builtin that a caller would expect."""
+"""Defines the package's exceptions and warnings. An exception also derives from the builtin that fits it."""
 
 import sys
 import warnings
@@ -8,13 +8,16 @@ _PACKAGE = "dataset_serialization"
 
 
 class SerializationError(Exception):
-    """The base of the package's errors; also a pipeline that cannot travel, or a format that is too new."""
+    """The base of the package's errors.
+
+    It is raised itself for a pipeline that cannot be serialized, and for a format that is too new to read.
+    """
 
     __module__ = _PACKAGE
 
 
 class SizeLimitError(SerializationError, ValueError):
-    """A stated limit was passed."""
+    """Something is larger than a documented limit, or than one that the caller set."""
 
     __module__ = _PACKAGE
 
@@ -26,7 +29,7 @@ class CorruptDataError(SerializationError, ValueError):
 
 
 class OversizedInputError(SizeLimitError, CorruptDataError):
-    """Stored data passes a limit that the writer keeps to, so it is damaged or foreign as well."""
+    """Stored data exceeds a limit that the writer never exceeds, so it is also damaged or was written by other code."""
 
 
 class NotAllowedError(SerializationError, PermissionError):
@@ -40,13 +43,16 @@ class LibraryNotImportedError(SerializationError, ImportError):
 
 
 class RecordedStageWarning(UserWarning):
-    """A stage could not travel, so the writer ran it and stored its output."""
+    """A stage could not be serialized, so the writer ran it and stored its output."""
 
     __module__ = _PACKAGE
 
 
 class parsing:
-    """Reports whatever malformed input makes a parser raise as `CorruptDataError`. A context manager."""
+    """A context manager that reports a parser's exceptions as `CorruptDataError`. `what` names the input.
+
+    The package's own errors, `MemoryError`, `OSError` and warnings pass through unchanged.
+    """
 
     def __init__(self, what: str) -> None:
         self._what = what
@@ -60,7 +66,7 @@ class parsing:
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warns at the line that called into the package."""
+    """Issues a warning that points at the line that called into the package."""
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == _PACKAGE:

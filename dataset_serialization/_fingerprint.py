@@ -1,4 +1,4 @@
-"""A digest of what a blob means: its graph, its tensors and its embedded files."""
+"""Computes a blob's fingerprint: a digest of its graph, its tensors and its embedded files."""
 
 import hashlib
 import json
@@ -25,12 +25,19 @@ def fingerprint(bytes_or_path: _files.Buffer | _files.Path, *, storage_options: 
 
     Raises:
         CorruptDataError: the bytes are damaged, or are not a blob.
+
+    Example:
+        >>> dataset = tf.data.Dataset.range(3)
+        >>> plain, deflated = ds.serialize_dataset(dataset), ds.serialize_dataset(dataset, compression="deflate")
+        >>> ds.fingerprint(plain) == ds.fingerprint(deflated)
+        True
     """
     with _inspection.opened(bytes_or_path, "fingerprint", storage_options, read_ahead=True) as file:
         return digest_of(map(digest_of, _parts(Archive(file)))).hex()
 
 
 def digest_of(pieces: Iterable[_files.Buffer]) -> bytes:
+    """Returns the SHA-256 digest of the pieces, joined end to end."""
     digest = hashlib.sha256()
     for piece in pieces:
         digest.update(piece)
@@ -38,6 +45,7 @@ def digest_of(pieces: Iterable[_files.Buffer]) -> bytes:
 
 
 def _parts(archive: Archive) -> Iterator[Iterable[_files.Buffer]]:
+    """Yields each part of the blob that counts for the fingerprint, as a series of chunks."""
     data = archive.read(saved_model.NAME, to_proto.MAX_MESSAGE_BYTES)
     with parsing("the blob's graph"):
         [graph] = protos.SavedModel.FromString(data).meta_graphs

@@ -1,4 +1,4 @@
-"""What a blob holds and needs, found without running it."""
+"""Finds out what a blob holds and which permissions it needs, without running it."""
 
 import collections
 import contextlib
@@ -26,12 +26,12 @@ class Stage:
     """One line of the tree of stages.
 
     Attributes:
-        name: as users know it, such as `shuffle`.
+        name: the name that users know, such as `shuffle`.
         op: TensorFlow's op.
         depth: 0 for the last stage, 1 for its inputs, and so on.
         inner: the stages inside its functions.
         repeated: whether it is an input that was listed before. Its own inputs are not listed again.
-        arguments: what it was called with, by TensorFlow's names, but for functions, data and defaults.
+        arguments: what it was called with, by TensorFlow's names. Functions, data and defaults are left out.
     """
 
     name: str
@@ -58,7 +58,7 @@ class DatasetInfo:
     Attributes:
         format_version: 0 for a blob of TensorFlow Federated.
         writer: the version of each package that wrote the blob, by its name.
-        element_spec: with a stand-in for each class that is not loaded.
+        element_spec: the spec, with a placeholder for each class that is not loaded.
         cardinality: as `tf.data.Dataset.cardinality`: -1 is infinite, and -2 is unknown.
         stages: the tree of stages, from the last one, each before its inputs. Each has `name`, `op`, `depth`,
             `inner`, `repeated` and `arguments`.
@@ -111,8 +111,9 @@ def inspect_dataset(
         CorruptDataError: the parts that it reads are damaged, or are not a blob.
 
     Example:
-        >>> inspect_dataset(serialize_dataset(tf.data.TextLineDataset("/data/train.txt"))).read_from
-        ('/data',)
+        >>> info = ds.inspect_dataset(ds.serialize_dataset(tf.data.Dataset.range(10).batch(4)))
+        >>> info.cardinality, [stage.name for stage in info.stages]
+        (3, ['batch', 'range'])
     """
     with opened(bytes_or_path, "inspect_dataset", storage_options, read_ahead=False) as file:
         return _inspect(file)
@@ -121,7 +122,10 @@ def inspect_dataset(
 def opened(
     bytes_or_path: _files.Buffer | _files.Path, caller: str, storage_options: _urls.StorageOptions, read_ahead: bool
 ) -> contextlib.AbstractContextManager[Any]:
-    """Gives the buffer itself, or a binary file."""
+    """Returns a context manager that gives a buffer as it is, or opens a path as a binary file.
+
+    `caller` is the public function to name in a `TypeError`.
+    """
     if isinstance(bytes_or_path, (bytes, bytearray, memoryview)):
         return contextlib.nullcontext(bytes_or_path)
     if not isinstance(bytes_or_path, (str, os.PathLike)):
@@ -137,7 +141,7 @@ def _inspect(file: Any) -> DatasetInfo:
         stages = tuple(stage for _, stage in stage_tree(pipeline))
         read_from = _wanted_folders(audit, described.outside_files)
     needs = {*audit.needs, *audit.never_allowed}
-    # A long list of names is a tensor, which is not read here.
+    # The audit does not see the names in a long list, which is a tensor that is not read here.
     if any(map(is_remote, described.outside_files)):
         needs.add(NETWORK)
     return DatasetInfo(
@@ -159,14 +163,15 @@ def _inspect(file: Any) -> DatasetInfo:
 
 
 def _wanted_folders(audit: Audit, outside_files: Iterable[str]) -> tuple[str, ...]:
-    """Returns the folders to grant. The manifest supplies a long list of names, whose tensor is not read here."""
+    """Returns the folders that a reader would have to pass as `read_from`."""
+    # A long list of file names is a tensor, which is not read here. The manifest lists the same names.
     has_unread_names = any(read.is_computed for read in audit.reads)
     listed = grants.folders_of(outside_files if has_unread_names else ())
     return tuple(grants.summarized([*grants.wanted_folders(audit.reads), *listed]))
 
 
 def stage_tree(pipeline: Pipeline) -> Iterator[tuple[Node, Stage]]:
-    """Yields the stages from the last one, each before its inputs."""
+    """Yields each stage's node and description, starting from the last stage, and each before its inputs."""
 
     def stages_in(nodes: list[Node]) -> list[Node]:
         return [node for node in in_order(nodes, lambda node: node.is_stage) if node.is_stage]
@@ -186,6 +191,7 @@ def stage_tree(pipeline: Pipeline) -> Iterator[tuple[Node, Stage]]:
 
 
 def _sizes(archive: Archive) -> dict[str, int]:
+    """Returns how many of the blob's bytes go to the graph, the tensors, the embedded files and everything else."""
     stored: dict[str, int] = collections.Counter()
     for name, member in archive.members.items():
         stored["/".join(name.split("/")[:2])] += member.compress_size

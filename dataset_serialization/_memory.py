@@ -1,4 +1,4 @@
-"""Memory that TensorFlow can use with no copy: aligned arrays, and files that are mapped."""
+"""Provides memory that TensorFlow can use without a copy: aligned arrays and memory-mapped files."""
 
 import dataclasses
 import mmap
@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 
-ALIGNMENT = 64  # TensorFlow takes a misaligned buffer, and a later op aborts the process.
+ALIGNMENT = 64  # TensorFlow accepts a misaligned buffer, and a later op aborts the process.
 SPARE_BYTES = 256  # Mapped strings are read in blocks of this size, so this much of the file must follow them.
 SPOOL_START = 128  # Where the data starts in a spool's own file.
 
@@ -18,6 +18,7 @@ def address_of(array: np.ndarray) -> int:
 
 
 def aligned_buffer(size: int) -> np.ndarray:
+    """Returns `size` uninitialized bytes whose address is a multiple of `ALIGNMENT`."""
     spare = np.empty(size + ALIGNMENT, np.uint8)
     start = -address_of(spare) % ALIGNMENT
     return spare[start : start + size]
@@ -25,7 +26,10 @@ def aligned_buffer(size: int) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Spooled:
-    """What a temporary file holds from `SPOOL_START` on."""
+    """Describes the data that a spool wrote to a temporary file of its own, from `SPOOL_START` on.
+
+    `_rows/spooling.py` explains spools.
+    """
 
     name: Any
     size: int
@@ -33,7 +37,7 @@ class Spooled:
 
 
 class FileMap(mmap.mmap):
-    """A whole file, read-only. Its pages are shared between processes, and do not count as private memory."""
+    """A read-only memory map of a whole file. Processes share its pages, which do not count as private memory."""
 
     spooled: Spooled | None = None
 
@@ -42,15 +46,17 @@ class FileMap(mmap.mmap):
         return cls(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def position_of(self, array: np.ndarray) -> int:
+        """Returns the offset in the file of an array that is a view of this map."""
         return address_of(array) - address_of(np.frombuffer(self, np.uint8))
 
     def forget(self, start: int, stop: int) -> None:
-        """Takes pages that were read out of this process's resident memory. They stay in the system's cache."""
+        """Drops a range of the file from this process's resident memory. Its pages stay in the system's cache."""
         start -= start % mmap.PAGESIZE
         self.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
 
 def map_behind(array: Any) -> FileMap | None:
+    """Returns the `FileMap` that an array or a memoryview is a view of, or None."""
     owner: Any = array
     while isinstance(owner, (np.ndarray, memoryview)):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
@@ -58,19 +64,19 @@ def map_behind(array: Any) -> FileMap | None:
 
 
 def spool_behind(data: Any) -> Spooled | None:
-    """Returns the spool of which a buffer is all the data."""
+    """Returns the description of a spool's file if the buffer is all of that file's data, and otherwise None."""
     mapped = map_behind(data)
     is_whole = mapped is not None and mapped.spooled is not None and mapped.spooled.size == len(data)
     return mapped.spooled if is_whole else None  # type: ignore[union-attr]
 
 
 def contents_of(file: IO[bytes]) -> memoryview:
-    """Maps a file. One that has no size, such as a pipe, is read."""
+    """Returns a file's bytes as a memory map. A file that has no size, such as a pipe, is read instead."""
     return memoryview(FileMap.of(file) if os.fstat(file.fileno()).st_size else file.read())
 
 
 def chunks_of(data: np.ndarray, size: int) -> Iterator[memoryview]:
-    """Yields a vector of bytes in pieces. One pass over a mapped one leaves no more than a piece resident."""
+    """Yields a vector of bytes in chunks of `size`. If it is mapped, only the current chunk stays resident."""
     mapped = map_behind(data)
     first = 0 if mapped is None else mapped.position_of(data)
     for start in range(0, len(data), size):

@@ -1,4 +1,7 @@
-"""Specs, elements and summaries for people to read. Text from a blob is never markup or a terminal escape."""
+"""Formats specs, elements and summaries for people to read.
+
+Text from a blob is escaped, so that it never acts as rich's markup or as a terminal command.
+"""
 
 import io
 from collections.abc import Callable, Iterable, Mapping
@@ -20,19 +23,23 @@ _FILES_SHOWN = 10
 _VALUES_SHOWN, _BYTES_SHOWN, _CHARACTERS_SHOWN = 100, 200, 2000  # For each leaf of an element.
 _DEEPEST_INDENT = 16
 _NESTED_ELEMENTS_SHOWN = 3
+# The arguments that are shown without their names.
 _POSITIONAL = frozenset(
     {"batch_size", "buffer_size", "count", "filename", "filenames", "index", "num_shards", "path", "size"}
     | {"start", "step", "stop"}
 )
+# The arguments in which -1 means AUTOTUNE, by op. The key "" stands for every other op.
 _TUNED = {"": ("num_parallel_calls",), "PrefetchDataset": ("buffer_size",)}
 _CARDINALITIES = {-1: "infinite", -2: "unknown"}
 
 
 def _text(value: object) -> rich.text.Text:
+    """Returns a value as escaped text that rich does not parse as markup."""
     return rich.text.Text(printable(str(value)), overflow="fold")
 
 
 def as_text(renderable: Any) -> str:
+    """Renders something of rich's as plain text, 100 columns wide."""
     output = io.StringIO()
     rich.console.Console(file=output, width=100, color_system=None, force_jupyter=False).print(renderable)
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
@@ -66,6 +73,7 @@ def summary(info: Any) -> rich.table.Table:
 
 
 def _tree(stages: Iterable[Any]) -> rich.tree.Tree:
+    """Draws the stages as a tree. Past `_DEEPEST_INDENT`, a stage shows its level instead of being indented further."""
     path = [rich.tree.Tree("", hide_root=True)]
     for stage in stages:
         label = stage.name + (f" of {', '.join(stage.inner)}" if stage.inner else "")
@@ -85,6 +93,7 @@ def describe_call(stage: Any) -> str:
 
 
 def _brief(value: Any) -> str:
+    """Returns the `repr` of a value, cut short if it is long."""
     text = " ".join(repr(value).split()) if isinstance(value, np.ndarray) else repr(value)
     return text if len(text) <= _BYTES_SHOWN else f"{text[:_BYTES_SHOWN]}..."
 
@@ -100,15 +109,17 @@ def _file_lines(files: tuple[Any, ...]) -> list[str]:
 
 
 def describe_spec(element_spec: Any) -> str:
-    """Returns a short form, such as `{'x': float32[?, 784], 'y': int64[?]}`."""
+    """Returns an element spec in a short form, such as `{'x': float32[?, 784], 'y': int64[?]}`."""
     return _describe(element_spec, _spec_leaf)
 
 
 def describe_element(element: Any) -> str:
+    """Returns an element's values on one line, with long ones cut short."""
     return _describe(element, _element_leaf)
 
 
 def _describe(value: Any, leaf: Callable[[Any], str]) -> str:
+    """Writes out the containers of a nest, and calls `leaf` for the text of each leaf."""
     if not specs.is_nested(value):
         return leaf(value)
     if isinstance(value, Mapping):

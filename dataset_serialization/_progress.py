@@ -1,4 +1,4 @@
-"""Progress for long jobs: drawn on a terminal, silent elsewhere."""
+"""Draws a progress bar for a long job, if stderr is a terminal."""
 
 import contextlib
 import sys

@@ -1,4 +1,4 @@
-"""Showing text that came from a file."""
+"""Makes untrusted text safe to print in a terminal."""
 
 
 def printable(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A composite tensor as one scalar variant tensor, and back.
+"""Converts a composite tensor to one scalar variant tensor, and back.
 
 Both functions work eagerly, in `tf.function` and in `Dataset.map`, and gradients flow through them.
 """
@@ -34,6 +34,11 @@ def composite_tensor_to_variants(
     Raises:
         TypeError: `value` is not a composite tensor.
         ValueError: `type_spec` does not fit `value`.
+
+    Example:
+        >>> encoded = ds.composite.composite_tensor_to_variants(tf.ragged.constant([[1, 2], [3]]))
+        >>> encoded.dtype, encoded.shape
+        (tf.variant, TensorShape([]))
     """
     if not _composites.is_composite(value):
         raise TypeError(f"Expected `value` to be a CompositeTensor, such as a ragged one, not {type(value).__name__}.")
@@ -64,6 +69,11 @@ def composite_tensor_from_variant(encoded: _tf.Tensor, type_spec: _tf.TypeSpec, 
         TypeError: `encoded` is not a variant tensor.
         ValueError: `encoded` is not a scalar, or `type_spec` is not the spec of a composite tensor.
         tf.errors.InvalidArgumentError: `encoded` holds a value of another spec. A graph raises it when it runs.
+
+    Example:
+        >>> encoded = ds.composite.composite_tensor_to_variants(tf.ragged.constant([[1, 2], [3]]))
+        >>> ds.composite.composite_tensor_from_variant(encoded, tf.RaggedTensorSpec([2, None], tf.int32)).to_list()
+        [[1, 2], [3]]
     """
     if not isinstance(encoded, _tf.Tensor):
         raise TypeError(f"Expected `encoded` to be a Tensor, not {type(encoded).__name__}.")
@@ -93,6 +103,7 @@ def _check_is_spec(type_spec: _typing.Any) -> None:
 
 
 def _metadata(spec: _tf.TypeSpec) -> bytes:
+    """Returns the `metadata` attribute of the two variant ops, which describes the spec."""
     if type(spec) in _CHECKED_BY_KERNEL:
         proto = _specs.encode_structure(spec).type_spec_value
     else:  # TensorFlow's own coder refuses an extension type that has no registered name.
@@ -104,11 +115,12 @@ def _metadata(spec: _tf.TypeSpec) -> bytes:
 
 
 def _signature(spec: _tf.TypeSpec) -> str:
-    """What every compatible spec has in common: the classes, the fields, the dtypes and the static values."""
+    """Returns text that is equal for all compatible specs: their classes, fields, dtypes and static values."""
     return _json.dumps(_essence(_codec.encode(spec)), sort_keys=True)
 
 
 def _essence(node: _typing.Any) -> _typing.Any:
+    """Strips from the JSON of a spec whatever may differ between compatible specs, such as shapes and key order."""
     if isinstance(node, list):
         return [_essence(item) for item in node]
     if not isinstance(node, dict):
@@ -117,19 +129,20 @@ def _essence(node: _typing.Any) -> _typing.Any:
         return node.get("dtype", "shape")
     if "keys" in node:
         return sorted(map(_essence, map(list, zip(node["keys"], node["items"], strict=True))), key=repr)
-    # The module of a script's class depends on who runs it, and a message holds shapes that cannot be told apart.
+    # A script's module name depends on how it is run. A registered spec's message may hold shapes, and is opaque.
     left_out = ("class", "registered", "value") if node["type"] == "message" else ("class", "registered")
     essence = {key: _essence(item) for key, item in node.items() if key not in left_out}
     return {**essence, "class": node["class"]["name"]} if "class" in node else essence
 
 
 def _check_signature(found: _tf.Tensor, spec: _tf.TypeSpec) -> _typing.Any:
+    """Returns an op that fails unless `found` is the signature of `spec`."""
     message = f"`encoded` does not hold a value of `type_spec` {spec}. It holds:"
     return _tf.debugging.Assert(_tf.equal(found, _signature(spec)), [message, found])
 
 
 def _assemble(spec: _tf.TypeSpec, tensors: _abc.Iterator[_tf.Tensor]) -> _typing.Any:
-    """Builds a value from the next tensors, and checks the shapes that its spec promises."""
+    """Builds a value of `spec` from the next tensors, and checks that it has the shapes that `spec` states."""
     if isinstance(spec, _tf.TensorSpec):
         return _tf.ensure_shape(next(tensors), spec.shape)
     parts = [_assemble(part, tensors) for part in _composites.component_specs(spec)]
@@ -147,7 +160,7 @@ def _assemble(spec: _tf.TypeSpec, tensors: _abc.Iterator[_tf.Tensor]) -> _typing
 
 
 def _sizes_held_as_values(spec: _tf.TypeSpec, parts: list[_tf.Tensor]) -> _abc.Iterator[tuple[int, int, _tf.Tensor]]:
-    """Yields the axis, the promised size and the real sizes, for each dimension that no component's shape shows."""
+    """Yields (axis, size in the spec, actual sizes) for each dimension that no component's shape shows."""
     if isinstance(spec, (_tf.SparseTensorSpec, _tf.RaggedTensorSpec)) and spec.shape.rank is not None:
         for axis, size in enumerate(spec.shape.as_list()):
             if size is not None and isinstance(spec, _tf.SparseTensorSpec):

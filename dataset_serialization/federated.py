@@ -1,4 +1,4 @@
-"""Datasets and stores for TensorFlow Federated.
+"""Passes datasets and stores to and from TensorFlow Federated (TFF).
 
 The two functions on sequence values need `federated-language` or TFF 0.87, and `as_client_data` needs TFF.
 """
@@ -31,6 +31,11 @@ def serialize_sequence_value(
 
     Raises:
         TypeError: the elements hold something that a federated type cannot, such as a ragged tensor.
+
+    Example:
+        >>> message = ds.federated.serialize_sequence_value(tf.data.Dataset.range(3))
+        >>> type(message)
+        <class 'bytes'>
     """
     return _sequences.serialize(
         dataset, _options.WriterOptions(max_serialized_size_bytes, record, max_recorded_elements)
@@ -50,14 +55,17 @@ def deserialize_sequence_value(
     Args:
         message_or_bytes: the message or its bytes, with a graph or with an older TFF's zipped SavedModel.
         allow: what the pipeline may do, as for `deserialize_dataset`.
-        read_from: the folders and files that it may read, likewise.
+        read_from: the folders and files that the pipeline may read.
 
     Raises:
         NotImplementedError: the message has neither payload.
         CorruptDataError: it is malformed, or its type is not that of its dataset.
 
     Example:
-        >>> dataset, sequence_type = deserialize_sequence_value(serialize_sequence_value(tf.data.Dataset.range(3)))
+        >>> message = ds.federated.serialize_sequence_value(tf.data.Dataset.range(3))
+        >>> dataset, sequence_type = ds.federated.deserialize_sequence_value(message)
+        >>> [int(number) for number in dataset], str(sequence_type)
+        ([0, 1, 2], 'int64*')
     """
     return _sequences.deserialize(message_or_bytes, _options.permissions(allow, read_from))
 
@@ -65,15 +73,18 @@ def deserialize_sequence_value(
 def as_client_data(store: _ClientView) -> _typing.Any:
     """Returns a `tff.simulation.datasets.ClientData` over a store or a view, with its policy and `element_spec`.
 
-    It outlives the store's closing. The first use of a symbolic id, as in `dataset_computation` or a pooled dataset,
-    verifies and audits every client and copies their graphs to a temporary file, which lasts until the process ends.
-    Such uses see the store as it was at that moment.
+    The result keeps working after the store is closed. The first use of a symbolic id, as in `dataset_computation`
+    or a pooled dataset, verifies and audits every client and copies their graphs to a temporary file, which lasts
+    until the process ends. Such uses see the store as it was at that moment.
 
-    TFF swaps the values of a namedtuple whose fields are not in sorted order, so such a one becomes an `OrderedDict`.
+    TFF swaps the values of a namedtuple whose fields are not in sorted order, so it becomes an `OrderedDict`.
 
     Example:
-        >>> data = as_client_data(store.preprocess(lambda client: client.batch(20)))
-        >>> batches = data.create_tf_dataset_for_client(data.client_ids[0])
+        >>> with ds.ClientStore("clients.store", "c") as store:
+        ...     store["ann"] = tf.data.Dataset.range(3)
+        ...     data = ds.federated.as_client_data(store.preprocess(lambda client: client.batch(2)))
+        >>> [batch.numpy().tolist() for batch in data.create_tf_dataset_for_client("ann")]
+        [[0, 1], [2]]
     """
     if not isinstance(store, _ClientView):
         raise TypeError(f"as_client_data takes a ClientStore or a ClientView, not a {type(store).__name__}.")
@@ -94,6 +105,14 @@ def save_client_data(
     """Copies every client of a `ClientData` into a new store. The options are those of `build_store`.
 
     `record` is `"all"` here, so that the store holds the examples and not a pipeline that reads the source's files.
+
+    Example:
+        >>> import tensorflow_federated as tff
+        >>> data = tff.simulation.datasets.TestClientData({"ann": [1, 2], "bo": [3]})
+        >>> ds.federated.save_client_data(data, "clients.store")
+        >>> with ds.ClientStore("clients.store") as store:
+        ...     store.counts()
+        {'ann': 2, 'bo': 1}
     """
     if not all(hasattr(client_data, name) for name in ("client_ids", "create_tf_dataset_for_client")):
         raise TypeError(f"save_client_data takes a ClientData, not a {type(client_data).__name__}.")

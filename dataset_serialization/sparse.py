@@ -1,4 +1,4 @@
-"""Helpers for nests with sparse leaves.
+"""Converts the sparse tensors in a nest to dense variant tensors, and back.
 
 A nest follows tf.data's rules: dicts, tuples and namedtuples are structure, and a list is a leaf. Each function
 keeps the containers of its first argument and leaves dense leaves alone. Nests that do not match are a
@@ -27,29 +27,55 @@ _Nest = _typing.Any
 
 
 def get_classes(tensors: _Nest) -> _Nest:
-    """Returns `tf.SparseTensor` for each sparse leaf, and `tf.Tensor` for each other one."""
+    """Returns `tf.SparseTensor` for each sparse leaf, and `tf.Tensor` for each other one.
+
+    Example:
+        >>> classes = ds.sparse.get_classes((tf.sparse.eye(2), tf.ones([2])))
+        >>> classes == (tf.SparseTensor, tf.Tensor)
+        True
+    """
     return _map(lambda leaf: _tf.SparseTensor if _is_sparse(leaf) else _tf.Tensor, tensors=tensors)
 
 
 def any_sparse(classes: _Nest) -> bool:
-    """Returns whether any leaf is the class `tf.SparseTensor`."""
+    """Returns whether any leaf is the class `tf.SparseTensor`.
+
+    Example:
+        >>> ds.sparse.any_sparse({"words": tf.SparseTensor, "label": tf.Tensor})
+        True
+    """
     return any(leaf is _tf.SparseTensor for leaf in _specs.flatten(classes))
 
 
 def as_dense_shapes(shapes: _Nest, classes: _Nest) -> _Nest:
-    """Returns `shapes` with an unknown shape wherever the class is `tf.SparseTensor`."""
+    """Returns `shapes` with an unknown shape wherever the class is `tf.SparseTensor`.
+
+    Example:
+        >>> ds.sparse.as_dense_shapes((tf.TensorShape([2, 2]), tf.TensorShape([2])), (tf.SparseTensor, tf.Tensor))
+        (TensorShape(None), TensorShape([2]))
+    """
     return _map(
         lambda shape, cls: _tf.TensorShape(None) if cls is _tf.SparseTensor else shape, shapes=shapes, classes=classes
     )
 
 
 def as_dense_types(types: _Nest, classes: _Nest) -> _Nest:
-    """Returns `types` with `tf.variant` wherever the class is `tf.SparseTensor`."""
+    """Returns `types` with `tf.variant` wherever the class is `tf.SparseTensor`.
+
+    Example:
+        >>> ds.sparse.as_dense_types((tf.float32, tf.int32), (tf.SparseTensor, tf.Tensor))
+        (tf.variant, tf.int32)
+    """
     return _map(lambda dtype, cls: _tf.variant if cls is _tf.SparseTensor else dtype, types=types, classes=classes)
 
 
 def serialize_sparse_tensors(tensors: _Nest) -> _Nest:
-    """Returns `tensors` with each sparse leaf as a variant tensor of shape `[3]`."""
+    """Returns `tensors` with each sparse leaf as a variant tensor of shape `[3]`.
+
+    Example:
+        >>> ds.sparse.serialize_sparse_tensors({"words": tf.sparse.eye(2)})["words"].shape
+        TensorShape([3])
+    """
     return _map(
         lambda leaf: _tf.io.serialize_sparse(leaf, out_type=_tf.variant) if _is_sparse(leaf) else leaf, tensors=tensors
     )
@@ -62,6 +88,10 @@ def serialize_many_sparse_tensors(tensors: _Nest) -> _Nest:
 
     Raises:
         ValueError: a sparse leaf has fewer than two dimensions.
+
+    Example:
+        >>> ds.sparse.serialize_many_sparse_tensors({"words": tf.sparse.eye(2)})["words"].shape
+        TensorShape([2, 3])
     """
     return _map(lambda leaf: _serialize_rows(leaf) if _is_sparse(leaf) else leaf, tensors=tensors)
 
@@ -74,6 +104,12 @@ def deserialize_sparse_tensors(tensors: _Nest, types: _Nest, shapes: _Nest, clas
         types: the dtype of each leaf's values.
         shapes: the shape of each result, batch dimensions included. A sparse leaf takes its static rank from it.
         classes: what `get_classes` returned for the original.
+
+    Example:
+        >>> encoded = ds.sparse.serialize_sparse_tensors(tf.sparse.eye(2))
+        >>> decoded = ds.sparse.deserialize_sparse_tensors(encoded, tf.float32, [2, 2], tf.SparseTensor)
+        >>> tf.sparse.to_dense(decoded).numpy().tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
     """
     return _map(
         lambda leaf, dtype, shape, cls: _deserialize(leaf, dtype, shape) if cls is _tf.SparseTensor else leaf,
@@ -97,6 +133,7 @@ def _serialize_rows(leaf: _tf.SparseTensor) -> _tf.Tensor:
 
 
 def _deserialize(serialized: _tf.Tensor, dtype: _tf.DType, shape: _typing.Any) -> _tf.SparseTensor:
+    """Decodes one sparse tensor, which may have been batched, even into a batch of no rows."""
     serialized, dtype, shape = _tf.convert_to_tensor(serialized), _tf.as_dtype(dtype), _tf.TensorShape(shape)
 
     def from_rows() -> tuple[_tf.Tensor, ...]:
@@ -121,7 +158,10 @@ def _deserialize(serialized: _tf.Tensor, dtype: _tf.DType, shape: _typing.Any) -
 
 
 def _map(function: _abc.Callable[..., _typing.Any], **nests: _Nest) -> _Nest:
-    """Calls `function` on the leaves at each place of the nests, which go by their arguments' names."""
+    """Calls `function` on the corresponding leaves of the nests, and returns the results in the first's containers.
+
+    Each keyword is the name of its nest in error messages.
+    """
     name, first = next(iter(nests.items()))
     results = []
     for place, leaves in list(_leaves(nests, "")):
@@ -133,6 +173,7 @@ def _map(function: _abc.Callable[..., _typing.Any], **nests: _Nest) -> _Nest:
 
 
 def _leaves(nests: dict[str, _Nest], place: str) -> _abc.Iterator[tuple[str, list[_typing.Any]]]:
+    """Yields the path and the corresponding leaves at each position of the nests, which must match."""
     (name, first), *others = nests.items()
     for other_name, other in others:
         if _layout(other) != _layout(first):
@@ -151,6 +192,10 @@ def _leaves(nests: dict[str, _Nest], place: str) -> _abc.Iterator[tuple[str, lis
 
 
 def _layout(nest: _Nest) -> tuple[bool, list[_typing.Any] | None, int] | None:
+    """Returns what two containers must share to match: being a mapping, the field names and the length.
+
+    A leaf gives None.
+    """
     if not _specs.is_nested(nest):
         return None
     keys, children = _containers.children(nest)

@@ -1,4 +1,4 @@
-"""Strict JSON for nests of tensors, composite tensors, variables, specs and datasets.
+"""Converts nests of tensors, composite tensors, variables, specs and datasets to and from strict JSON.
 
 Values come back bit for bit, in the containers that they were in. Dense tensors, sparse tensors and variables
 use turbo-broccoli's format. docs/values.md describes every node, and the limits.
@@ -17,7 +17,7 @@ __all__ = ["from_json", "load_json", "save_json", "to_json"]
 
 
 def to_json(value: _typing.Any, **dataset_options: _typing.Any) -> _typing.Any:
-    """Returns a document that `json.dumps` takes, with no bare NaN. It needs no side file.
+    """Converts a value to a document for `json.dumps`. The document has no bare NaN, and needs no side file.
 
     Args:
         value: a nest of tensors, composite tensors, variables, specs, datasets and plain values.
@@ -26,6 +26,10 @@ def to_json(value: _typing.Any, **dataset_options: _typing.Any) -> _typing.Any:
     Raises:
         SerializationError: something could not be read back. It is also a `TypeError` if its type is the cause.
         SizeLimitError: `value` is nested more than 100 levels deep, or passes another limit.
+
+    Example:
+        >>> ds.tensor_json.to_json({"round": 3, "shape": (2, 2)})
+        {'round': 3, 'shape': {'__type__': 'collections.tuple', '__version__': 1, 'data': [2, 2]}}
     """
     return _writer.write(value, _options.WriterOptions(**dataset_options))
 
@@ -33,12 +37,12 @@ def to_json(value: _typing.Any, **dataset_options: _typing.Any) -> _typing.Any:
 def from_json(
     document: _typing.Any, *, allow: _abc.Iterable[str] = _options.DEFAULT_ALLOW, read_from: _options.ReadFrom = ()
 ) -> _typing.Any:
-    """Returns the value behind a document. It imports nothing.
+    """Converts a document back to its value. It never imports a module that the document names.
 
     Args:
         document: what `to_json` or `json.loads` returned.
         allow: what the datasets in it may do, as for `deserialize_dataset`.
-        read_from: the folders and files that they may read, likewise.
+        read_from: the folders and files that those datasets may read.
 
     Raises:
         CorruptDataError: a node is damaged or of an unknown type. Every error names its place in the document.
@@ -47,8 +51,9 @@ def from_json(
         NotAllowedError: a dataset would do something outside `allow` and `read_from`.
 
     Example:
-        >>> from_json(to_json({"weights": tf.ones([2])}))["weights"].shape
-        TensorShape([2])
+        >>> document = ds.tensor_json.to_json({"weights": tf.ones([2])})
+        >>> ds.tensor_json.from_json(document)["weights"].numpy().tolist()
+        [1.0, 1.0]
     """
     return _reader.read(document, _options.permissions(allow, read_from))
 
@@ -63,6 +68,9 @@ def save_json(
         path: a local path or a `tf.io.gfile` URL, in a folder that exists.
         max_inline_bytes: a larger payload goes to a side file, `<stem>.<id>.tb`. `None` keeps all in the one file.
         **dataset_options: as for `to_json`.
+
+    Example:
+        >>> ds.tensor_json.save_json({"round": 3, "weights": tf.ones([2])}, "state.json")
     """
     options = _options.WriterOptions(**dataset_options)
     _options.check_limit("max_inline_bytes", max_inline_bytes)
@@ -81,7 +89,10 @@ def load_json(
     `allow`, `read_from` and the errors are those of `from_json`. A side file that is missing is a `CorruptDataError`.
 
     Example:
-        >>> config = load_json("round.json", read_from="/data")
+        >>> ds.tensor_json.save_json({"round": 3, "weights": tf.ones([2])}, "state.json")
+        >>> state = ds.tensor_json.load_json("state.json")
+        >>> state["round"], state["weights"].numpy().tolist()
+        (3, [1.0, 1.0])
     """
     path, policy = _files.as_text(path), _options.permissions(allow, read_from)
     text = _side_files.read(path)

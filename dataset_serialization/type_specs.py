@@ -1,4 +1,4 @@
-"""A registry of types that describe themselves as a protobuf message.
+"""Keeps a registry of classes whose values convert to and from a protobuf message.
 
 TensorFlow's own specs, shapes and dtypes need no registration. A `tf.TypeSpec` that is registered here
 travels in a blob as its message.
@@ -44,6 +44,21 @@ def register_serializable(cls: _Class) -> _Class:
 
     Raises:
         ValueError: `cls` is not `Serializable`, or another class has the same message type.
+
+    Example:
+        >>> from google.protobuf.wrappers_pb2 import StringValue
+        >>> @ds.type_specs.register_serializable
+        ... class Unit(str, ds.type_specs.Serializable):
+        ...     @classmethod
+        ...     def experimental_type_proto(cls):
+        ...         return StringValue
+        ...     @classmethod
+        ...     def experimental_from_proto(cls, proto):
+        ...         return cls(proto.value)
+        ...     def experimental_as_proto(self):
+        ...         return StringValue(value=self)
+        >>> ds.type_specs.deserialize(ds.type_specs.serialize(Unit("metre")))
+        'metre'
     """
     if not isinstance(cls, type):
         raise TypeError(f"register_serializable takes a class, not {cls!r}.")
@@ -62,6 +77,10 @@ def serialize(value: Serializable) -> _message.Message:
 
     Raises:
         ValueError: `value` is not `Serializable`, or returns a message of another type than it declares.
+
+    Example:
+        >>> ds.type_specs.serialize(tf.TensorShape([2, 3])).representation.TypeName()
+        'tensorflow.TensorShapeProto'
     """
     name = type(value).__name__
     if not isinstance(value, Serializable):
@@ -78,10 +97,14 @@ def serialize(value: Serializable) -> _message.Message:
 
 
 def deserialize(proto: _message.Message) -> Serializable:
-    """Returns the value behind a message from `serialize`.
+    """Returns the value that `serialize` turned into a message.
 
     Raises:
         ValueError: no class is registered for the message's type, or the message is damaged.
+
+    Example:
+        >>> ds.type_specs.deserialize(ds.type_specs.serialize(tf.TensorShape([2, 3])))
+        TensorShape([2, 3])
     """
     if not isinstance(proto, _protos.SerializedTraceType):
         raise TypeError(f"deserialize takes the message that serialize returns, not {type(proto).__name__}.")
@@ -102,6 +125,7 @@ def _message_name(cls: _typing.Any) -> str:
 
 
 def _class_for(message_name: str) -> _typing.Any:
+    """Returns the class, registered or TensorFlow's own, that uses this message type, or None."""
     built_in = (cls for cls in _specs.serializable_classes() if _message_name(cls) == message_name)
     return _registered.get(message_name) or next(built_in, None)
 

@@ -1,1 +1,1 @@
-"""The `dataset-serialization` command."""
+"""Implements the `dataset-serialization` command."""

@@ -1,4 +1,4 @@
-"""The commands. Each returns what to show, and prints nothing itself."""
+"""Implements the subcommands. Each returns what to show, and prints nothing itself."""
 
 import dataclasses
 import functools
@@ -21,12 +21,13 @@ from dataset_serialization._text import printable
 
 @dataclasses.dataclass
 class Outcome:
-    """Attributes: results: lines of plain text, or things that rich draws."""
+    """What a command produced. A result is a line of plain text or something that rich draws."""
 
     results: list[Any] = dataclasses.field(default_factory=list)
     errors: list[str] = dataclasses.field(default_factory=list)
 
     def show(self) -> None:
+        """Prints the results. The caller reports the errors."""
         for result in self.results:
             if isinstance(result, str):
                 print(result)
@@ -34,6 +35,7 @@ class Outcome:
                 rich.console.Console().print(result)
 
     def attempt(self, path: str, work: Callable[[], list[Any]]) -> None:
+        """Runs `work` and keeps its results. If it raises, keeps an error message about `path` instead."""
         try:
             self.results += work()
         except Exception as error:
@@ -43,6 +45,7 @@ class Outcome:
 
 
 def run(command: str, operands: list[str], options: dict[str, Any]) -> Outcome:
+    """Runs a command. `verify` runs once for each file, so that one bad file does not hide the others."""
     work: Any = {"inspect": _inspect, "head": _head, "verify": _verify, "diff": _diff, "convert": _convert}[command]
     outcome = Outcome()
     for group in [[path] for path in operands] if command == "verify" else [operands]:
@@ -52,7 +55,10 @@ def run(command: str, operands: list[str], options: dict[str, Any]) -> Outcome:
 
 
 def _call(work: Callable[..., list[Any]], operands: list[str], options: dict[str, Any]) -> list[Any]:
-    """Runs a command, with its two policy flags as one value, and with any library of ops that the pipeline needs."""
+    """Calls a command's function with `--allow` and `--read_from` joined into one `policy`.
+
+    If the pipeline has ops of tensorflow_text, that library is imported.
+    """
     if "allow" in options:
         options = dict(options)
         options["policy"] = permissions(options.pop("allow"), options.pop("read_from"))
@@ -60,6 +66,7 @@ def _call(work: Callable[..., list[Any]], operands: list[str], options: dict[str
 
 
 def _inspect(path: str, *, json: bool, by: str | None, policy: Policy) -> list[Any]:
+    """Describes a blob or a store, as JSON or as something for rich to draw."""
     if stores.is_store(path):
         summary = stores.summary(path, by, policy)
         return [_as_json(summary) if json else stores.render(summary)]
@@ -77,6 +84,7 @@ def _as_json(value: Any) -> str:
 
 
 def _head(path: str, operand: str | None = None, *, n: int, policy: Policy, client: str | None) -> list[str]:
+    """Returns the first `n` elements of a blob, or of a store's client. The id is `operand` or `--client`."""
     client = operand if client is None else client
     if stores.is_store(path):
         if client is None:
@@ -93,6 +101,7 @@ def _head(path: str, operand: str | None = None, *, n: int, policy: Policy, clie
 
 
 def _verify(path: str, *, policy: Policy) -> list[str]:
+    """Checks the checksums of a blob or a store, and that the policy allows its pipelines."""
     if stores.is_store(path):
         stores.verify(path, policy.allow, policy.read_from)
     else:
@@ -102,6 +111,7 @@ def _verify(path: str, *, policy: Policy) -> list[str]:
 
 
 def _diff(first: str, second: str) -> list[str]:
+    """Returns a line for each difference between two blobs or two stores."""
     are_stores = stores.is_store(first), stores.is_store(second)
     if all(are_stores):
         return list(map(printable, differences.between_stores(first, second)))
@@ -143,7 +153,7 @@ def _convert(
 
 
 def _holds_something(target: str, for_store: bool) -> bool:
-    """Whether writing there would replace a file or a store. A pipe or a device is only written to."""
+    """Returns whether writing to `target` would replace a file or a store. A pipe or a device is not replaced."""
     if not _urls.is_url(target):
         return os.path.isfile(target) or (os.path.isdir(target) and stores.is_store(target))
     if for_store:  # Publishing itself refuses a folder that holds anything else.
@@ -156,5 +166,5 @@ def _holds_something(target: str, for_store: bool) -> bool:
 
 
 def _mapped_if_local(path: str, file: Any) -> Any:
-    """So that a blob may be larger than memory."""
+    """Maps a local file into memory, so that a blob may be larger than memory. A URL's file is returned as it is."""
     return file if _urls.is_url(path) else _memory.contents_of(file)

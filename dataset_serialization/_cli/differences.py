@@ -1,4 +1,8 @@
-"""What the `diff` command finds between two blobs or two stores. It runs neither."""
+"""Finds the differences between two blobs or two stores for the `diff` command, without running either.
+
+Each pipeline is first reduced to an `Outline`. In the lines that come out, `<` marks what only the first has, and `>`
+what only the second has.
+"""
 
 import contextlib
 import difflib
@@ -18,12 +22,13 @@ from dataset_serialization._tensorflow import runtime
 
 
 def between_blobs(first: Any, second: Any) -> list[str]:
-    """Takes two buffers or binary files."""
+    """Returns a line for each difference between two blobs, each given as a buffer or a binary file."""
     with runtime.on_host():
         return list(_between(*(_of_blob(file) for file in (first, second))))
 
 
 def _of_blob(file: Any) -> outlines.Outline:
+    """Returns the outline of a blob."""
     contents = _reader.read_contents(file)
     _reader.load(contents, None, unpack=False, mapped=True)
     files = {
@@ -34,12 +39,14 @@ def _of_blob(file: Any) -> outlines.Outline:
 
 
 def _of_client(client: Stored) -> outlines.Outline:
+    """Returns the outline of a stored client."""
     if not client.graph:
         return _of_blob(client.data)
     return outlines.of(decoding.to_pipeline(client, None, stand_ins=True, to_run=False), {}, decoding.traits_of(client))
 
 
 def _between(first: outlines.Outline, second: outlines.Outline) -> Iterator[str]:
+    """Yields a line for each difference between two outlines."""
     if first.elements != second.elements:
         yield from (f"< elements {first.elements}", f"> elements {second.elements}")
     yield from _between_stages(first.stages, second.stages)
@@ -48,6 +55,7 @@ def _between(first: outlines.Outline, second: outlines.Outline) -> Iterator[str]
 
 
 def _between_stages(first: list[outlines.Line], second: list[outlines.Line]) -> Iterator[str]:
+    """Aligns two lists of stages by name, and yields the stages that were added, removed or changed."""
     names = [[line.name for line in lines] for lines in (first, second)]
     for kind, start, end, other_start, other_end in difflib.SequenceMatcher(
         None, names[0], names[1], False
@@ -68,6 +76,7 @@ def _between_stages(first: list[outlines.Line], second: list[outlines.Line]) -> 
 
 
 def _between_named(kind: str, first: Mapping[Any, Any], second: Mapping[Any, Any]) -> Iterator[str]:
+    """Yields a line for each key that only one mapping has, or whose values differ. `kind` says what the keys name."""
     for name in sorted(first.keys() | second.keys()):
         if name not in first or name not in second:
             yield f"{'<' if name in first else '>'} {kind} {name!r}"
@@ -76,6 +85,7 @@ def _between_named(kind: str, first: Mapping[Any, Any], second: Mapping[Any, Any
 
 
 def between_stores(first_path: str, second_path: str) -> list[str]:
+    """Returns a line for each client and pinned round that differs between two stores."""
     with (
         contextlib.closing(opening.open_source(first_path)) as first,
         contextlib.closing(opening.open_source(second_path)) as second,
@@ -110,13 +120,18 @@ def _between_sources(first: ClientSource, second: ClientSource) -> Iterator[str]
 
 
 def _settings(pin: Any) -> Any:
+    """Returns what defines a pinned round besides its clients' data: their ids, the preprocessing and the seed."""
     return [entry.client_id for entry in pin.clients], [(step.graph, bytes(step.data)) for step in pin.steps], pin.seed
 
 
 def _between_clients(
     first: ClientSource, second: ClientSource, entries: Iterable[Entry], others: Iterable[Entry]
 ) -> Iterator[str]:
-    """Equal clients can be stored as other bytes: compressed, or by another version of the format."""
+    """Compares two lists of clients pair by pair, and yields a line for each difference.
+
+    Clients with different bytes are compared by their outlines, since compression or the format's version may be all
+    that differs.
+    """
     for (entry, one), (_, other) in zip(first.fetch_each(entries), second.fetch_each(others), strict=True):
         if (one.graph, one.data) != (other.graph, other.data):
             yield from (f"client {entry.client_id!r}: {line}" for line in _between(_of_client(one), _of_client(other)))

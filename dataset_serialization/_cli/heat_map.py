@@ -1,4 +1,4 @@
-"""The clients' label distribution, drawn in the terminal."""
+"""Draws the distribution of the clients' labels as a heat map in the terminal."""
 
 import collections
 import math
@@ -18,7 +18,10 @@ _SHADES = ((".", "#443983"), (":", "#31688e"), ("+", "#21918c"), ("#", "#5ec962"
 
 
 def draw(field: str, classes: list[str], clients: dict[str, dict[str, int]]) -> rich.console.RenderableType:
-    """Takes each client's number of examples of each class that it has."""
+    """Draws a row for each client and a column for each class of the label `field`.
+
+    `clients` maps a client's id to its number of examples of each class that it has.
+    """
     shown = dict(list(clients.items())[:_MOST_CLIENTS])
     columns = _columns(classes, clients)
     # A long name does not fit above its column, so then all are lettered, with a key below.
@@ -47,7 +50,7 @@ def draw(field: str, classes: list[str], clients: dict[str, dict[str, int]]) -> 
 
 
 def _columns(classes: list[str], clients: dict[str, dict[str, int]]) -> dict[str, list[str]]:
-    """Returns the classes in each column, by its name. The rarest of very many share one."""
+    """Maps the name of each column to its classes. If there are too many classes, the rarest share one column."""
     if len(classes) <= _MOST_CLASSES:
         return {name: [name] for name in classes}
     totals: collections.Counter[str] = collections.Counter()
@@ -59,6 +62,7 @@ def _columns(classes: list[str], clients: dict[str, dict[str, int]]) -> dict[str
 
 
 def _cell(count: int, total: int) -> Text:
+    """Draws one cell, shaded by the share `count / total`."""
     if not count:
         return Text(" " * _CELL)
     mark, colour = _SHADES[math.ceil(len(_SHADES) * count / total) - 1]

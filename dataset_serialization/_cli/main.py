@@ -44,6 +44,8 @@ usage: {PROGRAM} COMMAND ...
 
 @dataclasses.dataclass(frozen=True)
 class _Command:
+    """The number of operands and the flags that a subcommand accepts."""
+
     fewest_operands: int
     most_operands: float
     flags: tuple[str, ...]
@@ -75,7 +77,10 @@ def _define_flags() -> flags.FlagValues:
 
 
 def main(arguments: Sequence[str]) -> int:
-    """Returns the exit status: 1 if the work failed, 2 if the command line is wrong. `diff` has those of diff(1)."""
+    """Runs the command, and returns the exit status: 1 if the work failed, and 2 if the command line is wrong.
+
+    `diff` follows diff(1) instead: 1 if its operands differ, and 2 for any error.
+    """
     values = _define_flags()
     try:
         _, *words = values([PROGRAM, *arguments])
@@ -101,6 +106,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _options_for(words: list[str], values: flags.FlagValues) -> dict[str, Any]:
+    """Checks a subcommand's operands and flags, and returns the values of the flags that it accepts."""
     if not words or words[0] not in _COMMANDS:
         raise flags.Error(f"The command must be one of {', '.join(_COMMANDS)}")
     command = _COMMANDS[words[0]]
@@ -116,12 +122,16 @@ def _options_for(words: list[str], values: flags.FlagValues) -> dict[str, Any]:
 
 
 def _report(kind: str, message: str) -> None:
+    """Prints an error or a warning on stderr, as one escaped line."""
     print(f"{PROGRAM}: {kind}: {printable(' '.join(message.split()))}", file=sys.stderr)
 
 
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
-    """TensorFlow's logs and a pipeline's `tf.print` go straight to the two file descriptors."""
+    """Discards everything that is written to stdout and stderr.
+
+    It redirects the file descriptors too, because TensorFlow's logs and `tf.print` write straight to them.
+    """
     with open(os.devnull, "w") as nowhere, contextlib.ExitStack() as restore:
         for descriptor in (1, 2):
             saved = os.dup(descriptor)
@@ -133,6 +143,7 @@ def _silenced() -> Iterator[None]:
 
 
 def run() -> None:
+    """Runs the command with the process's arguments, and exits. This is the entry point of the installed program."""
     try:
         status = main(sys.argv[1:])
         sys.stdout.flush()

@@ -14,17 +14,17 @@ from dataset_serialization._graph.model.pipeline import Node, Pipeline, copy_fun
 from dataset_serialization._tensorflow import protos, tensors
 
 FUNCTION_DIFFERS = "its function differs"
-# Those that follow from the rest, or that the reader makes up.
+# The attributes that follow from the rest of the graph, or that the reader makes up.
 _IGNORED_ATTRS = frozenset({"output_shapes", "output_types", "Toutput_types", "container", "shared_name", "metadata"})
 
 
 @dataclasses.dataclass(frozen=True)
 class Line:
-    """One stage.
+    """One stage of an outline.
 
     Attributes:
         call: its name and arguments, as `inspect` shows them.
-        parts: digests of all that decides its elements, by the words that say that they differ.
+        parts: digests of all that decides its elements. Each key is the message to show if that digest differs.
         place: its depth in the tree, and the line on which it first appears.
     """
 
@@ -36,7 +36,7 @@ class Line:
 
 @dataclasses.dataclass(frozen=True)
 class Outline:
-    """Attributes: files: a digest of each embedded file, by its path."""
+    """All that `diff` compares of a pipeline. `files` has the digest of each embedded file, by its path."""
 
     elements: str
     stages: list[Line]
@@ -45,6 +45,7 @@ class Outline:
 
 
 def of(pipeline: Pipeline, files: dict[str, bytes], traits: Traits) -> Outline:
+    """Returns the outline of a pipeline, given its embedded files' digests and the attributes set on its dataset."""
     attributes = {name: notes.node_of(value, name) for name, value in traits.decoded().items()}
     return Outline(_presentation.describe_spec(pipeline.element_spec), _lines(pipeline), files, attributes)
 
@@ -61,11 +62,14 @@ def _lines(pipeline: Pipeline) -> list[Line]:
 
 
 class _Digests:
+    """Computes digests of a pipeline's stages, which do not depend on the names of nodes and functions."""
+
     def __init__(self, pipeline: Pipeline) -> None:
         self._library = pipeline.library
         self._of_constant = functools.cache(_of_constant)
 
     def of_stage(self, stage: Node) -> dict[str, bytes]:
+        """Returns the digests of a stage's functions, tensors and settings, as `Line.parts` holds them."""
         others = [node for node in in_order(stage.inputs, lambda node: node.is_stage) if not node.is_stage]
         positions = {node: position for position, node in enumerate(others)}
         wiring = [[positions.get(source) for source in (*node.inputs, *node.controls)] for node in (*others, stage)]
@@ -80,6 +84,7 @@ class _Digests:
         }
 
     def _of_function(self, name: str, names: dict[str, str]) -> bytes:
+        """Returns the digest of a function, with the functions that it calls renamed by `names`."""
         function = copy_function(self._library[name])
         function.signature.name = ""
         for definition in function.node_def:
@@ -92,13 +97,14 @@ def _serialized(message: Any) -> bytes:
 
 
 def _anonymous(definition: protos.NodeDef, names: dict[str, str]) -> protos.NodeDef:
-    twin = protos.NodeDef(op=definition.op, attr=definition.attr)
-    _rename(twin, names)
-    return twin
+    """Returns a copy of a node's op and attributes, without its name and inputs, and changed by `_rename`."""
+    copy = protos.NodeDef(op=definition.op, attr=definition.attr)
+    _rename(copy, names)
+    return copy
 
 
 def _rename(definition: protos.NodeDef, names: dict[str, str]) -> None:
-    """Drops what differs between two loads of one blob."""
+    """Renames the functions that a node calls, and drops the attributes that differ between two loads of one blob."""
     if definition.op in names:
         definition.op = names[definition.op]
     elif ops.signature(definition.op):
@@ -109,7 +115,7 @@ def _rename(definition: protos.NodeDef, names: dict[str, str]) -> None:
 
 
 def _of_constant(node: Node) -> bytes:
-    """It is the same whether the tensor lay in the graph or beside it."""
+    """Returns the digest of a constant, which is the same whether it was stored in the graph or beside it."""
     if node.dtype == ops.RESOURCE:
         return b""
     encoded = tensor_members.Encoded(node.value if isinstance(node.value, tensors.Deferred) else node.tensor(), False)

@@ -1,4 +1,4 @@
-"""What each command does with a store."""
+"""Implements the subcommands for stores."""
 
 import collections
 import contextlib
@@ -88,7 +88,7 @@ def verify(path: _files.Path, allow: Iterable[str], read_from: _options.ReadFrom
 
 
 def client(path: _files.Path, client_id: str, policy: Policy) -> tf.data.Dataset:
-    """Returns a client's dataset, with a stand-in for each class of its elements that is not loaded."""
+    """Returns a client's dataset, with a placeholder for each class of its elements that is not loaded."""
     with contextlib.closing(opening.open_source(path)) as source:
         if not source.find([client_id]):
             raise ValueError(f"The store has no client {client_id!r}.")
@@ -102,6 +102,7 @@ def convert(path: _files.Path, target: _files.Path, compression: str | None, ove
 
 
 def _histogram(counts: dict[int, int]) -> list[dict[str, int]]:
+    """Groups clients into at most `_BINS` bins. `counts` maps a number of examples to the clients that have so many."""
     if not counts:
         return []
     lowest, highest = min(counts), max(counts)
@@ -114,6 +115,7 @@ def _histogram(counts: dict[int, int]) -> list[dict[str, int]]:
 
 
 def _chart(bars: list[tuple[str, int]]) -> rich.table.Table:
+    """Draws (label, number of clients) pairs as a bar chart."""
     numbers = (rich.table.Column(header, justify="right") for header in ("examples", "clients"))
     chart = rich.table.Table(*numbers, "", box=None, pad_edge=False)
     tallest = max(count for _, count in bars)
@@ -123,6 +125,7 @@ def _chart(bars: list[tuple[str, int]]) -> rich.table.Table:
 
 
 def _spans(numbers: list[int]) -> str:
+    """Writes sorted round numbers as ranges, such as `1 to 3, 7 (4 pinned)`."""
     present = set(numbers)
     firsts = [number for number in numbers if number - 1 not in present]
     lasts = [number for number in numbers if number + 1 not in present]

@@ -1,1 +1,1 @@
-"""What `federated` is made of."""
+"""Implements the public module `federated`."""

@@ -1,4 +1,4 @@
-"""A store or a view as TFF's `ClientData`. Importing this module needs TFF."""
+"""Presents a store or a view as TFF's `ClientData`. Importing this module needs TFF."""
 
 import functools
 from collections.abc import Callable
@@ -18,7 +18,10 @@ _Step = Callable[[tf.data.Dataset], tf.data.Dataset]
 
 
 class Source:
-    """Reads an id that Python knows from the store, and a symbolic one from the export."""
+    """Looks up the clients of a store by id.
+
+    An id with a known value is read from the store. A symbolic id, in a graph, is read from a copy: see `export`.
+    """
 
     def __init__(self, store: ClientView) -> None:
         self._store = store._reopened()
@@ -28,6 +31,7 @@ class Source:
             raise ValueError(f"A ClientData needs at least one client, but {store!r} has none.")
 
     def by_known_id(self, client_id: str) -> tf.data.Dataset:
+        """Returns the dataset of the client whose id is a Python string."""
         try:
             return self._store[client_id]
         except KeyError:  # TFF's own classes raise ValueError.
@@ -35,6 +39,7 @@ class Source:
 
     @tf.autograph.experimental.do_not_convert
     def by_any_id(self, client_id: Any) -> tf.data.Dataset:
+        """Returns the dataset of the client whose id is a string, an eager tensor or a symbolic tensor."""
         if tf.executing_eagerly():
             known = client_id if isinstance(client_id, str) else tf.convert_to_tensor(client_id, tf.string).numpy()
             return self.by_known_id(tf.compat.as_text(known))
@@ -55,14 +60,15 @@ class Source:
 
 @tf.autograph.experimental.do_not_convert
 def _unswappable(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Returns the dataset in containers whose values TFF cannot swap. See `sequences.unswappable_spec`."""
     safe_spec = sequences.unswappable_spec(dataset.element_spec)
     return dataset if safe_spec is dataset.element_spec else coerce_dataset_elements(dataset, safe_spec)
 
 
 class StoreClientData(_ClientData):
-    """A source and the steps of `preprocess`.
+    """A `ClientData` that reads from a `Source`, and applies the functions given to `preprocess`, its steps.
 
-    The steps see the store's own containers. What comes out holds no record whose values TFF would swap.
+    The steps see the store's own containers. The results hold no namedtuple whose values TFF would swap.
     """
 
     def __init__(self, source: Source, steps: tuple[_Step, ...] = ()) -> None:
@@ -96,8 +102,8 @@ class StoreClientData(_ClientData):
         return self._prepared(self._source.by_known_id(client_id))
 
     def create_tf_dataset_from_all_clients(self, seed: Any = None) -> tf.data.Dataset:
-        """Returns TFF's pooled dataset. The export comes first, as tracing would change the type of its errors."""
-        _ = self._source.exported
+        """Returns the examples of all clients as one dataset, as TFF's own method does."""
+        _ = self._source.exported  # Export now, because tracing would change the type of the export's errors.
         return super().create_tf_dataset_from_all_clients(seed)
 
     def preprocess(self, preprocess_fn: _Step) -> "StoreClientData":

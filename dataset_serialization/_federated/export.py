@@ -1,6 +1,7 @@
-"""A private copy of a store's graphs, which TensorFlow can look up by a symbolic id.
+"""Exports a store's clients to a temporary SQLite file, in which TensorFlow ops can look up a symbolic id.
 
-TensorFlow links its own SQLite, and two SQLites on one file in one process lose writes. So it reads this copy.
+TensorFlow must not open the store itself. It links its own copy of SQLite, and two copies of SQLite that share one file
+in one process lose writes.
 """
 
 import base64
@@ -22,21 +23,21 @@ from dataset_serialization._store.selection import Selection
 from dataset_serialization._store.sqlite import chunks
 from dataset_serialization._store.sqlite.connection import Connection
 
-# Kept until the process ends, since a traced computation holds only the path. Equal views share one.
+# The path of each export. The files stay until the process ends, since a traced computation holds only the path.
 _exports: dict[tuple[Any, ...], str] = {}
 _lock = threading.Lock()
 _MORE_THAN_ANY_GRAPHS_CHUNKS = 1024
 
 
 def export(clients: Selection, loader: Loader) -> str:
-    """Returns the path of a copy of the clients as they are now, after the loader's steps."""
-    # The caller is tracing, and a new thread is outside its graph.
+    """Exports the clients as they are now, with the loader's preprocessing applied, and returns the file's path."""
+    # The caller may be tracing a graph. A new thread runs eagerly, outside that graph.
     with _lock, concurrent.futures.ThreadPoolExecutor(1) as thread:
         return thread.submit(clients.source.consistently, lambda: _export(clients, loader)).result()
 
 
 def dataset_for(path: str, client_id: Any, element_spec: Any) -> tf.data.Dataset:
-    """Returns the client's dataset with TensorFlow ops alone."""
+    """Returns a client's dataset from the export at `path`. It uses only TensorFlow ops, so the id may be symbolic."""
     # Base64 has no quote, so the id cannot change the query.
     key = tf.io.encode_base64(client_id, pad=True)
     query = ["SELECT data FROM clients JOIN chunks USING (content) WHERE key = '", key, "' ORDER BY start"]
@@ -50,6 +51,7 @@ def dataset_for(path: str, client_id: Any, element_spec: Any) -> tf.data.Dataset
 
 
 def _export(clients: Selection, loader: Loader) -> str:
+    """Returns the path of an earlier export of the same clients and preprocessing, or else writes a new one."""
     state = hashlib.sha256(ascii(clients.source.location).encode())
     for entry in clients.entries():
         state.update(ascii(entry).encode())
@@ -67,6 +69,7 @@ def _export(clients: Selection, loader: Loader) -> str:
 
 
 def _copy(clients: Selection, loader: Loader, copy: Connection) -> None:
+    """Fills the export's tables with a self-contained graph for each client. Equal clients share one graph."""
     copy.run("PRAGMA journal_mode = OFF")
     copy.run("PRAGMA synchronous = OFF")
     copy.run("BEGIN")

@@ -1,4 +1,4 @@
-"""The optional libraries, imported when a call needs them."""
+"""Imports TFF or federated-language when a call needs one, and says how to install it if it is missing."""
 
 import dataclasses
 import importlib
@@ -12,7 +12,7 @@ _INSTALL_TFF = 'uv pip install ".[tff]" --override tff-overrides.txt'
 
 @dataclasses.dataclass(frozen=True)
 class TypeSystem:
-    """What federated-language and TFF 0.87 both have, under their different names."""
+    """The federated types and their serialization, which federated-language and TFF 0.87 name differently."""
 
     types: Any  # The module with TensorType, StructType and SequenceType.
     to_bytes: Callable[[Any], bytes]
@@ -20,7 +20,7 @@ class TypeSystem:
 
 
 def type_system() -> TypeSystem:
-    """Returns federated-language's, or else TFF's. The two cannot be installed together."""
+    """Returns the types of federated-language, or else those of TFF. The two cannot be installed together."""
     if language := _import("federated_language"):
         message = importlib.import_module("federated_language.proto.computation_pb2").Type
         return TypeSystem(
@@ -42,6 +42,7 @@ def type_system() -> TypeSystem:
 
 
 def tensorflow_federated() -> Any:
+    """Imports and returns TFF."""
     if tff := _import("tensorflow_federated"):
         return tff
     raise ModuleNotFoundError(
@@ -52,6 +53,7 @@ def tensorflow_federated() -> Any:
 
 
 def _import(name: str) -> Any:
+    """Imports a module, or returns None if it is not installed."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""TFF's `Value.Sequence` message, in both directions."""
+"""Converts datasets to and from TFF's `Value.Sequence` message."""
 
 import collections
 import operator
@@ -19,7 +19,10 @@ from dataset_serialization._tensorflow import datasets, specs
 
 
 def _message_class() -> Any:
-    """The same bytes as TFF's message, which federated-language lacks. The type stays bytes, for either library."""
+    """Builds a message class with the same wire format as TFF's `Value.Sequence`, which federated-language lacks.
+
+    `element_type` is declared as bytes, so that either library can parse it.
+    """
     file = descriptor_pb2.FileDescriptorProto(name="dataset_serialization/sequence.proto", package="sequences")
     sequence = file.message_type.add(name="Sequence", oneof_decl=[{"name": "value"}])
     kind: Any = {"type": "TYPE_BYTES", "label": "LABEL_OPTIONAL"}
@@ -35,7 +38,7 @@ _Sequence = _message_class()
 def in_tff_order(dataset: tf.data.Dataset) -> tuple[tf.data.Dataset, Any]:
     """Returns the dataset with each set of named fields as an `OrderedDict`, and the type of its elements.
 
-    TFF takes the leaves to be in a dict's flat order, which is sorted, whatever order the type gives the fields.
+    TFF assumes that named tensors come in sorted order, as a dict's do, whatever order the type gives the fields.
     """
     datasets.check_is_dataset(dataset)
     element_type = _to_type(dataset.element_spec, libraries.type_system().types, "element")
@@ -45,7 +48,7 @@ def in_tff_order(dataset: tf.data.Dataset) -> tuple[tf.data.Dataset, Any]:
 def unswappable_spec(spec: Any) -> Any:
     """Returns the spec with an `OrderedDict` for each namedtuple or other record whose fields are not sorted.
 
-    A TFF computation takes named tensors to be in the sorted order of their names, as a dict's are. It would swap
+    A TFF computation assumes that named tensors come in the sorted order of their names, as a dict's are. It would swap
     the values of such a record, with no error. Where there is none, the result is `spec` itself.
     """
     if isinstance(spec, tf.data.DatasetSpec):
@@ -64,6 +67,7 @@ def unswappable_spec(spec: Any) -> Any:
 
 
 def serialize(dataset: tf.data.Dataset, options: WriterOptions) -> bytes:
+    """Returns the bytes of a message that holds the dataset as a self-contained graph."""
     ordered, element_type = in_tff_order(dataset)
     graph = _reader.self_contained_graph(b"".join(_writer.write_blob(ordered, options).chunks), None)
     type_bytes = libraries.type_system().to_bytes(element_type)
@@ -71,6 +75,7 @@ def serialize(dataset: tf.data.Dataset, options: WriterOptions) -> bytes:
 
 
 def deserialize(message_or_bytes: Any, policy: Policy) -> tuple[tf.data.Dataset, Any]:
+    """Returns the dataset in a message, and its `SequenceType`."""
     data = _as_bytes(message_or_bytes)
     system = libraries.type_system()
     with parsing("the Value.Sequence message"):
@@ -94,6 +99,7 @@ def deserialize(message_or_bytes: Any, policy: Policy) -> tuple[tf.data.Dataset,
 
 
 def _as_bytes(value: Any) -> bytes:
+    """Returns the bytes of a `Sequence` message, given those bytes, the message, or a `Value` that holds it."""
     if isinstance(value, (bytes, bytearray, memoryview)):
         return bytes(value)
     if isinstance(value, message.Message):
@@ -105,7 +111,10 @@ def _as_bytes(value: Any) -> bytes:
 
 
 def _to_type(spec: Any, types: Any, place: str) -> Any:
-    """Returns the type of an element, with named fields in the order that the user sees."""
+    """Converts an element spec to a federated type, with named fields in the order that the user sees.
+
+    `types` is the module of the type classes, and `place` names the spec in an error message.
+    """
     if isinstance(spec, tf.TypeSpec):
         if not isinstance(spec, tf.TensorSpec) or not spec.dtype.is_numpy_compatible or spec.dtype.is_quantized:
             raise TypeError(f"A federated sequence holds only dense tensors, but {place} is a {spec}.")

@@ -1,1 +1,1 @@
-"""The JSON documents of `tensor_json`. docs/values.md describes the format."""
+"""Reads and writes the JSON documents of `tensor_json`. docs/values.md describes the format."""

@@ -1,7 +1,7 @@
-"""Composite tensors from parts that may not fit together.
+"""Builds composite tensors from their parts, and raises `ValueError` if the parts do not fit together.
 
-TensorFlow's kernels trust these invariants. The writer runs the same checks, so it writes nothing that the
-reader refuses.
+TensorFlow's kernels assume what is checked here. The writer runs the same checks, so it writes nothing that the reader
+refuses.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ _SPECS_WITH_OWN_NODES = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec
 
 
 def sparse(indices: tf.Tensor, values: tf.Tensor, sizes: Sequence[tf.Tensor]) -> tf.SparseTensor:
+    """Builds a sparse tensor whose indices lie within `sizes`, which has one scalar for each dimension."""
     shape = np.array([_integers(size, 0, "a size", (tf.int64,)) for size in sizes], np.int64)
     positions = _integers(indices, 2, "indices", (tf.int64,))
     if values.shape.rank != 1 or positions.shape != (values.shape[0], len(shape)):
@@ -29,6 +30,7 @@ def sparse(indices: tf.Tensor, values: tf.Tensor, sizes: Sequence[tf.Tensor]) ->
 
 
 def ragged(values: Any, row_splits: tf.Tensor, uniform_row_length: int | None) -> tf.RaggedTensor:
+    """Builds one ragged dimension over `values`, which may be ragged too."""
     if not isinstance(values, (tf.Tensor, tf.RaggedTensor)) or values.shape.rank == 0:
         raise ValueError("the values of a ragged tensor must be a dense or ragged tensor with a dimension")
     splits = _integers(row_splits, 1, "row_splits", (tf.int32, tf.int64))
@@ -49,7 +51,10 @@ def ragged(values: Any, row_splits: tf.Tensor, uniform_row_length: int | None) -
 
 
 def composite(spec: Any, components: Sequence[Any]) -> Any:
-    """No component is a variant or a resource, so a spec that would wrap one is never satisfied."""
+    """Builds a value of an extension type from its spec and its components.
+
+    A document holds no variant or resource tensor, so a spec with such a component is always refused.
+    """
     if not isinstance(spec, tf.TypeSpec) or isinstance(spec, _SPECS_WITH_OWN_NODES):
         raise ValueError(f"a {type(spec).__name__} is not the spec of an extension type")
     expected = composites.component_specs(spec)
@@ -65,7 +70,7 @@ def composite(spec: Any, components: Sequence[Any]) -> Any:
 
 
 def optional(element_spec: Any, contents: Sequence[Any]) -> tf.experimental.Optional:
-    """`contents` holds the value, or nothing."""
+    """Builds an `Optional` of `element_spec`. `contents` is a list of its one value, or is empty."""
     leaves = specs.flatten(element_spec)
     if not all(isinstance(leaf, tf.TypeSpec) for leaf in leaves) or len(contents) > 1:
         raise ValueError("an optional must have a nest of specs and at most one value")
@@ -76,11 +81,12 @@ def optional(element_spec: Any, contents: Sequence[Any]) -> tf.experimental.Opti
         if leaf is not None or not isinstance(spec, specs.NoneTensorSpec):
             _check_fits(spec, leaf)
     filled = tf.experimental.Optional.from_value(contents[0])
-    # Under the recorded spec, which may be less exact than the value's own.
+    # Keep the stored spec, which may be less specific than the value's own.
     return composites.from_components(tf.OptionalSpec(element_spec), composites.components_of(filled))
 
 
 def _check_fits(spec: tf.TypeSpec, value: Any) -> None:
+    """Raises `ValueError` unless `value` is a tensor or a composite tensor that is compatible with `spec`."""
     if not (isinstance(value, tf.Tensor) or composites.is_composite(value)):
         raise ValueError(f"a {type(value).__name__} stands where a tensor belongs")
     found = tf.type_spec_from_value(value)
@@ -89,6 +95,7 @@ def _check_fits(spec: tf.TypeSpec, value: Any) -> None:
 
 
 def _integers(tensor: tf.Tensor, rank: int, name: str, dtypes: tuple[tf.DType, ...]) -> np.ndarray:
+    """Returns the tensor as an array, after checking its rank and dtype. `name` is for the error message."""
     if tensor.dtype not in dtypes or tensor.shape.rank != rank:
         wanted = " or ".join(dtype.name for dtype in dtypes)
         raise ValueError(f"{name} must be {wanted} of rank {rank}, not {tensor.dtype.name} of shape {tensor.shape}")

@@ -1,4 +1,7 @@
-"""What the writer and the reader agree on: the kinds of node, the limits and the errors."""
+"""Defines what the writer and the reader share: the kinds of node, the limits and the errors.
+
+A node is a JSON object with a `__type__` and a `__version__`. It stands for a value that plain JSON cannot hold.
+"""
 
 import enum
 from collections.abc import Sequence
@@ -9,14 +12,14 @@ from dataset_serialization._errors import SerializationError, SizeLimitError
 TYPE = "__type__"
 VERSION = "__version__"
 MAX_DEPTH = 100
-MAX_RANK = 32  # NumPy 1 holds no more.
-MAX_DIGITS = 4300  # Python's JSON parser reads no longer integer.
+MAX_RANK = 32  # The most dimensions that an array of NumPy 1 can have.
+MAX_DIGITS = 4300  # Python's JSON parser refuses an integer with more digits.
 
 
 class Kind(enum.Enum):
-    """A node's `__type__` and `__version__`. A new version is a new member, and the old one stays."""
+    """A kind of node, as its `__type__` and `__version__`. A new version is a new member, and the old one stays."""
 
-    # turbo-broccoli's.
+    # The kinds that turbo-broccoli defines.
     BYTES = "bytes", 3
     DEQUE = "collections.deque", 2
     NAMEDTUPLE = "collections.namedtuple", 2
@@ -27,7 +30,7 @@ class Kind(enum.Enum):
     SPARSE = "tensorflow.sparse_tensor", 2
     TENSOR = "tensorflow.tensor", 4
     VARIABLE = "tensorflow.variable", 3
-    # Our own.
+    # The kinds that this package adds.
     ATTRS = "dataset_serialization.attrs", 1
     COMPOSITE = "dataset_serialization.composite", 1
     CONSTANT = "dataset_serialization.constant", 1
@@ -45,6 +48,7 @@ class Kind(enum.Enum):
         self.version = version
 
     def node(self, **fields: Any) -> dict[str, Any]:
+        """Returns a node of this kind with the given fields."""
         return {TYPE: self.type_name, VERSION: self.version, **fields}
 
 
@@ -57,15 +61,16 @@ class InvalidValueError(SerializationError, ValueError):
 
 
 class UnavailableError(SerializationError, ValueError):
-    """The document may be sound, but needs a newer package or a class that is not loaded."""
+    """The document may be valid, but needs a newer package or a class that is not loaded."""
 
 
 def check_depth(depth: int) -> None:
+    """Raises `SizeLimitError` if a value inside `depth` containers is nested too deeply."""
     if depth > MAX_DEPTH:
         raise SizeLimitError(f"The nesting is more than {MAX_DEPTH} levels deep, which is the limit.")
 
 
 def describe_place(root: str, steps: Sequence[Any]) -> str:
-    """Spells a place as the Python that reaches it, shortened if it is long."""
+    """Returns a path such as `value['a'][0]` for an error message. A long path loses its middle."""
     parts = [f"[{repr(step)[:100]}]" for step in steps]
     return root + "".join(parts if len(parts) <= 24 else [*parts[:12], "...", *parts[-12:]])

@@ -1,4 +1,7 @@
-"""Dense tensors as bytes: a safetensors file where it holds the dtype, and the bare values otherwise."""
+"""Converts dense tensors to and from payloads, which are the bytes that a document stores for them.
+
+A payload is a safetensors file if that format has the dtype. Otherwise it is the raw values.
+"""
 
 import contextlib
 import itertools
@@ -46,16 +49,18 @@ def to_array(tensor: tf.Tensor) -> np.ndarray:
 
 
 def to_tensor(array: np.ndarray, dtype: tf.DType | None = None) -> tf.Tensor:
-    # Flat, because TensorFlow converts a scalar by its value, which can change the bits of a NaN.
+    """Returns a tensor with exactly the bits of the array."""
+    # Convert it as a vector, because TensorFlow converts a scalar by its value, which can change the bits of a NaN.
     return tf.reshape(tf.constant(array.reshape(-1), dtype), tf.constant(array.shape, tf.int64))
 
 
 def to_safetensors(array: np.ndarray) -> bytes:
+    """Returns the bytes of a safetensors file that holds the array."""
     return safetensors.numpy.save(_entries(array))
 
 
 def save_safetensors(array: np.ndarray, path: str) -> None:
-    """Writes a local file, which saves two of the copies of `to_safetensors`."""
+    """Writes the array to a local safetensors file. This makes two fewer copies than `to_safetensors`."""
     try:
         safetensors.numpy.save_file(_entries(array), path)
     except safetensors.SafetensorError as error:
@@ -63,11 +68,13 @@ def save_safetensors(array: np.ndarray, path: str) -> None:
 
 
 def _entries(array: np.ndarray) -> dict[str, np.ndarray]:
+    """Checks the array, and returns it in the dict that the safetensors library takes."""
     _checked_shape(list(array.shape))
     return {_NAME: np.asarray(_checked_booleans(array), order="C")}
 
 
 def from_safetensors(payload: bytes) -> np.ndarray:
+    """Returns the one array in the bytes of a safetensors file."""
     with _parsing_safetensors():
         entries = dict(safetensors.deserialize(payload))
     _check_names(list(entries))
@@ -76,7 +83,7 @@ def from_safetensors(payload: bytes) -> np.ndarray:
 
 
 def map_safetensors(path: str) -> np.ndarray:
-    """Returns a read-only view of a local file, which saves two of the three copies of `from_safetensors`."""
+    """Maps the one array in a local safetensors file, read-only, with two fewer copies than `from_safetensors`."""
     with _parsing_safetensors(), safetensors.safe_open(path, "numpy") as file:
         _check_names(list(file.keys()))
         entry = file.get_slice(_NAME)
@@ -87,6 +94,7 @@ def map_safetensors(path: str) -> np.ndarray:
 
 
 def from_buffer(buffer: Any, dtype: tf.DType, shape: Any) -> np.ndarray:
+    """Returns an array over the raw values in `buffer`, after checking that they fit the dtype and the shape."""
     element, shape = np.dtype(dtype.as_numpy_dtype), _checked_shape(shape)
     if len(buffer) != math.prod(shape) * element.itemsize:
         raise ValueError(f"{len(buffer)} bytes are not a tensor of dtype {dtype.name} and shape {shape}")
@@ -94,6 +102,7 @@ def from_buffer(buffer: Any, dtype: tf.DType, shape: Any) -> np.ndarray:
 
 
 def numeric_dtype(name: str) -> tf.DType:
+    """Returns the dtype that has exactly this name. It refuses `string`, `variant` and `resource`."""
     try:
         dtype = tf.as_dtype(name)
     except TypeError:
@@ -110,6 +119,7 @@ def join_strings(array: np.ndarray) -> tuple[np.ndarray, bytes]:
 
 
 def split_strings(lengths: np.ndarray, joined: bytes) -> np.ndarray:
+    """Undoes `join_strings`, and returns an array of `bytes` objects."""
     sizes = lengths.reshape(-1).tolist()
     if lengths.dtype != np.int64 or min(sizes, default=0) < 0 or sum(sizes) != len(joined):
         raise ValueError(f"the lengths of the strings are not int64 sizes that add up to {len(joined)} bytes")
@@ -119,6 +129,7 @@ def split_strings(lengths: np.ndarray, joined: bytes) -> np.ndarray:
 
 @contextlib.contextmanager
 def _parsing_safetensors() -> Iterator[None]:
+    """Reports the errors of the safetensors library as `ValueError`."""
     try:
         yield
     except safetensors.SafetensorError as error:
@@ -145,7 +156,7 @@ def _checked_shape(shape: Any) -> list[int]:
 
 
 def _checked_booleans(array: np.ndarray) -> np.ndarray:
-    """Any byte but 0 and 1 is undefined behaviour in TensorFlow's kernels."""
+    """Returns the array, unless it has a boolean that is neither 0 nor 1, which TensorFlow's kernels mishandle."""
     if array.dtype == np.bool_ and array.size and array.view(np.uint8).max() > 1:
         raise ValueError("a boolean is neither 0 nor 1")
     return array

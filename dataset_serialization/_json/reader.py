@@ -1,4 +1,4 @@
-"""JSON to its value. Nothing in the document is trusted."""
+"""Turns a JSON document back into its value. Nothing in the document is trusted."""
 
 import base64
 import collections
@@ -26,6 +26,7 @@ _KINDS = {kind.value: kind for kind in Kind}
 
 
 def parse(text: bytes, path: str) -> Any:
+    """Parses the text of a document, and refuses an object with a repeated key. `path` is for error messages."""
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except RecursionError:
@@ -35,6 +36,7 @@ def parse(text: bytes, path: str) -> Any:
 
 
 def read(document: Any, policy: Policy, files: side_files.SideFiles | None = None, root: str = "document") -> Any:
+    """Returns the value of a parsed document. An error names the node that failed, as a path from `root`."""
     reader = _Reader(policy, files)
     try:
         with tf.init_scope():
@@ -47,6 +49,7 @@ def read(document: Any, policy: Policy, files: side_files.SideFiles | None = Non
 
 
 def _error_class(error: Exception) -> type[SerializationError]:
+    """Chooses the exception class that reports `error` to the caller."""
     if type(error) is SerializationError:
         return nodes.UnavailableError
     if isinstance(error, SerializationError):
@@ -55,12 +58,14 @@ def _error_class(error: Exception) -> type[SerializationError]:
 
 
 def _reason(error: Exception) -> str:
+    """Returns the text of an error, shortened if it may quote the document."""
     if isinstance(error, SerializationError):
         return str(error)
     return str(error)[:1000] if type(error) is ValueError else f"{type(error).__name__}: {str(error)[:500]}"
 
 
 def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    """Returns the pairs as a dict. A repeated key is a `ValueError`."""
     entries = dict(pairs)
     if len(entries) != len(pairs):
         [(key, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
@@ -69,6 +74,7 @@ def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 def _kind_of(node: Node) -> Kind:
+    """Returns the kind of a node. A version that is too new is an `UnavailableError`."""
     name, version = _field(node, nodes.TYPE, str), node.get(nodes.VERSION)
     known = [kind.version for kind in Kind if kind.type_name == name]
     if not known:
@@ -95,19 +101,24 @@ def _field(node: Node, key: str, *types: type) -> Any:
 
 
 def _origin(node: Node) -> dict[str, str]:
+    """Returns the module and the name of the class that a node was written from."""
     origin = _field(node, "origin", dict)
     return {key: _field(origin, key, str) for key in ("module", "name")}
 
 
 class _Reader:
-    """Each method takes a node and the number of containers around it."""
+    """Decodes one document. `_DECODERS` names the method for each kind of node.
+
+    Most methods take a node and its depth, which is the number of containers around it.
+    """
 
     def __init__(self, policy: Policy, files: side_files.SideFiles | None) -> None:
         self._policy = policy
         self._files = files
-        self.place: list[Any] = []  # After an error, it still leads to the culprit.
+        self.place: list[Any] = []  # The path to the current node. After an error, to the one that failed.
 
     def value(self, node: Any, depth: int) -> Any:
+        """Returns the value of any piece of JSON."""
         nodes.check_depth(depth)
         if node is None or isinstance(node, (bool, int, float, str)):
             return node
@@ -120,6 +131,7 @@ class _Reader:
         return _DECODERS[_kind_of(node)](self, node, depth)
 
     def _at(self, step: Any, read: Callable[[Any, int], Any], node: Any, depth: int) -> Any:
+        """Calls `read` on a child node, with `step` added to the path that an error would name."""
         self.place.append(step)
         value = read(node, depth)
         self.place.pop()
@@ -140,10 +152,14 @@ class _Reader:
         return self._at("data", self._fields, _field(node, "data", dict), depth)
 
     def _part(self, node: Node, key: str, read: Callable[[Any, int], Any]) -> Any:
-        """Reads a field that is a piece of this value. `read` takes only kinds that cannot nest without end."""
+        """Reads the field `key`, which is a piece of this value and not an item inside it.
+
+        The depth starts again from 0, so `read` must accept only kinds of node that cannot nest without end.
+        """
         return self._at(key, read, _field(node, key), 0)
 
     def _expect(self, node: Any, *kinds: Kind) -> Kind:
+        """Returns the kind of the node, which must be one of `kinds`."""
         kind = _kind_of(node) if isinstance(node, dict) and nodes.TYPE in node else None
         if kind is None or kind not in kinds:
             found = repr(kind.type_name) if kind else reprlib.repr(node)
@@ -151,6 +167,7 @@ class _Reader:
         return kind
 
     def _side_file(self, node: Any) -> str | None:
+        """Returns the path of the side file that a bytes node names, or None if its payload is inline."""
         self._expect(node, Kind.BYTES)
         if "data" in node or "id" not in node:
             return None
@@ -168,6 +185,7 @@ class _Reader:
             raise ValueError(f"the payload is not base64: {error}") from error
 
     def _safetensors(self, node: Any, depth: int) -> np.ndarray:
+        """Reads a bytes node that holds a safetensors file."""
         path = self._side_file(node)
         if path is None:
             return payloads.from_safetensors(self._bytes(node, depth))
@@ -181,10 +199,12 @@ class _Reader:
             raise ValueError(f"in the side file {path}, {error}") from error
 
     def _numbers(self, node: Any, depth: int) -> np.ndarray:
+        """Reads a node of the kind `TENSOR` as an array."""
         self._expect(node, Kind.TENSOR)
         return self._part(node, "data", self._safetensors)
 
     def _dense(self, node: Any, depth: int) -> tf.Tensor:
+        """Reads a dense tensor of any dtype."""
         return _DECODERS[self._expect(node, *_DENSE)](self, node, depth)
 
     def _tensor(self, node: Node, depth: int) -> tf.Tensor:
@@ -229,6 +249,7 @@ class _Reader:
         )
 
     def _decode(self, node: Any, depth: int) -> Any:
+        """Reads JSON in the format of element specs, which also holds shapes, dtypes and enums."""
         return codec.decode(node)
 
     def _constant(self, node: Node, depth: int) -> Any:
@@ -297,12 +318,14 @@ class _Reader:
         return records.attrs(_loaded_class(node, fits), data.items())
 
     def _custom(self, node: Node, depth: int) -> Any:
+        """Reads an instance of a class that has `__tf_unflatten__`."""
         metadata = self._part(node, "metadata", self._decode)
         cls = _loaded_class(node, lambda cls: records.is_custom(cls, _field(node, "declared")))
         return cls.__tf_unflatten__(metadata, tuple(self._data_items(node, depth)))
 
 
 def _loaded_class(node: Node, fits: Callable[[Any], bool]) -> Any:
+    """Returns the loaded class that the node names and that `fits` accepts, or raises `UnavailableError`."""
     origin = _origin(node)
     cls = classes.find(origin, object, fits)
     if cls is None:

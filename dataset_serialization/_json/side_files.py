@@ -1,4 +1,4 @@
-"""The files `<stem>.<id>.tb` that hold a document's large payloads."""
+"""Manages side files, `<stem>.<id>.tb`, which lie beside a document and hold its large payloads."""
 
 import contextlib
 import os
@@ -20,6 +20,7 @@ _MENTION = re.compile(rf'"id"\s*:\s*"({_UUID})"'.encode())
 
 
 def read(path: str) -> bytes:
+    """Returns all the bytes of a local file or a URL."""
     with _files.open_for_reading(path) as file:
         return file.read()
 
@@ -29,14 +30,17 @@ class SideFiles:
 
     def __init__(self, document: str) -> None:
         self._is_local = not _files.is_url(document)
-        # A save goes through a link, so the side files lie beside its target.
+        # A save follows a symbolic link, so the side files lie beside the link's target.
         self._document = os.path.realpath(document) if self._is_local else document
         self._used: set[str] = set()
-        # Waiting for the disk doubles the time of a save. It is worth that where a power cut could cost a document.
+        # Syncing doubles the time of a save, so it is done only where a power cut could destroy an existing document.
         self.must_sync = os.path.exists(self._document)
 
     def locate(self, file_id: str) -> str:
-        """Returns the path of a side file that exists, in the document's folder."""
+        """Returns the path of the side file with this id.
+
+        Raises `ValueError` if the file is missing, was located before, or is a link out of the document's folder.
+        """
         if not re.fullmatch(_UUID, file_id):
             raise ValueError(f"the side file's id {reprlib.repr(file_id)} is not a UUID")
         path = self._path(file_id)
@@ -50,14 +54,14 @@ class SideFiles:
         return path
 
     def add(self, payload: bytes) -> str:
-        """Writes a new side file, so that the document on disk stays whole, and returns its id."""
+        """Writes a side file and returns its id. The id is always new, so the document on disk stays whole."""
         file_id = self._create(payload)
         if self._is_local:
             self._copy_mode(file_id)
         return file_id
 
     def add_array(self, array: np.ndarray) -> str:
-        """Does the same for an array, as a safetensors file."""
+        """Writes an array as a new side file in the safetensors format, and returns its id."""
         if not self._is_local:
             return self.add(payloads.to_safetensors(array))
         file_id = self._create(b"")
@@ -79,24 +83,29 @@ class SideFiles:
         return file_id
 
     def _copy_mode(self, file_id: str) -> None:
+        """Gives a side file the permissions of the document that is being replaced, if there is one."""
         with contextlib.suppress(FileNotFoundError):
             shutil.copymode(self._document, self._path(file_id))  # A private document stays private.
 
     @contextlib.contextmanager
     def replacing(self) -> Iterator[None]:
-        """Surrounds a save. Afterwards the side files of whichever document lost, the old or the new, are gone."""
+        """Wraps a save, and then deletes the side files that the document on disk no longer needs.
+
+        Those are the old document's if the save succeeded, and the new document's if it failed.
+        """
         with contextlib.suppress(OSError, tf.errors.OpError):
             self._used |= self._mentioned()
         try:
             yield
         finally:
-            # Asking the disk who won is right even for an interrupt just after the rename.
+            # Read the document back, because an interrupt can come just after the rename that completed the save.
             with contextlib.suppress(OSError, tf.errors.OpError):
                 for file_id in self._used and self._used - self._mentioned():
                     with contextlib.suppress(tf.errors.NotFoundError):
                         tf.io.gfile.remove(self._path(file_id))
 
     def _mentioned(self) -> set[str]:
+        """Returns the ids of the side files that the document on disk names."""
         exists = os.path.isfile if self._is_local else tf.io.gfile.exists
         text = read(self._document) if exists(self._document) else b""
         return {file_id.decode() for file_id in _MENTION.findall(text)}

@@ -1,4 +1,4 @@
-"""A value to its JSON."""
+"""Turns a value into a JSON document, and refuses any value that could not be read back."""
 
 import base64
 import collections
@@ -28,7 +28,7 @@ _TOO_MANY_DIGITS = 10**nodes.MAX_DIGITS
 
 
 def write(value: Any, options: WriterOptions, files: SideFiles | None = None, max_inline_bytes: int = 0) -> Any:
-    """With `files`, each payload over `max_inline_bytes` goes to one of them."""
+    """Returns the document for a value. With `files`, each payload over `max_inline_bytes` goes to a side file."""
     writer = _Writer(options, files, max_inline_bytes)
     try:
         with tf.init_scope():
@@ -39,13 +39,16 @@ def write(value: Any, options: WriterOptions, files: SideFiles | None = None, ma
 
 
 class _Writer:
+    """Encodes one value. Most methods take a value of one type and return its JSON."""
+
     def __init__(self, options: WriterOptions, files: SideFiles | None, max_inline_bytes: int) -> None:
         self._options = options
         self._files = files
         self._max_inline_bytes = max_inline_bytes
-        self.place: list[Any] = []  # After an error, it still leads to the culprit.
+        self.place: list[Any] = []  # The path to the current value. After an error, to the one that failed.
 
     def value(self, value: Any) -> Any:
+        """Returns the JSON of any value."""
         nodes.check_depth(len(self.place))
         cls = type(value)
         if value is None or cls is bool:
@@ -68,6 +71,7 @@ class _Writer:
         return self._container(composites.untracked(value))
 
     def _child(self, step: Any, value: Any) -> Any:
+        """Encodes an item of a container, with `step` added to the path that an error would name."""
         self.place.append(step)
         node = self.value(value)
         self.place.pop()
@@ -80,6 +84,7 @@ class _Writer:
         return {name: self._child(name, value) for name, value in pairs}
 
     def _container(self, value: Any) -> Any:
+        """Encodes a container or a record. Anything else is tried as a constant."""
         cls = type(value)
         if cls is list:
             return self._items(value)
@@ -108,6 +113,7 @@ class _Writer:
         return Kind.CONSTANT.node(value=self._constant(value))
 
     def _mapping(self, mapping: Mapping[Any, Any]) -> Any:
+        """Encodes a mapping: as a JSON object if it is a dict with text keys, and otherwise as a list of pairs."""
         cls: Any = type(mapping)
         if cls is dict and nodes.TYPE not in mapping and all(type(key) is str and _is_text(key) for key in mapping):
             return self._fields(mapping.items())
@@ -144,7 +150,7 @@ class _Writer:
         return Kind.ATTRS.node(origin=classes.reference(cls), data=data)
 
     def _constant(self, value: Any) -> Any:
-        """Returns the spec codec's JSON, once it has been read back."""
+        """Encodes a value in the format of element specs, and checks that it decodes to the same type."""
         try:
             node = codec.Encoder().encode(value, len(self.place))
             restored = codec.decode(node)
@@ -157,6 +163,7 @@ class _Writer:
         return node
 
     def _tensor_like(self, value: Any) -> Any:
+        """Encodes a tensor, a variable or a composite tensor, which includes a dataset."""
         if isinstance(value, tf.Variable):
             return self._variable(value)
         if isinstance(value, tf.Tensor):
@@ -174,7 +181,7 @@ class _Writer:
             return Kind.OPTIONAL.node(spec=self._constant(value.element_spec), data=self._items(contents))
         spec, components = composites.spec_of(value), composites.components_of(value)
         data = self._items(components)
-        assembly.composite(spec, components)
+        assembly.composite(spec, components)  # Raises if the reader would refuse it.
         return Kind.COMPOSITE.node(spec=self._constant(spec), data=data)
 
     def _tensor(self, tensor: tf.Tensor) -> Any:
@@ -191,9 +198,11 @@ class _Writer:
         return Kind.RAW_TENSOR.node(dtype=tensor.dtype.name, shape=list(array.shape), data=self._bytes(array.tobytes()))
 
     def _numbers(self, array: np.ndarray) -> Any:
+        """Encodes an array of a dtype that safetensors has, as a node of the kind `TENSOR`."""
         return Kind.TENSOR.node(data=self._safetensors(array))
 
     def _safetensors(self, array: np.ndarray) -> Any:
+        """Returns a bytes node that holds the array as a safetensors file."""
         if self._files and array.nbytes > self._max_inline_bytes:
             return Kind.BYTES.node(id=self._files.add_array(array))
         return self._bytes(payloads.to_safetensors(array))
@@ -205,14 +214,14 @@ class _Writer:
 
     def _sparse(self, value: tf.SparseTensor) -> Any:
         sizes = [tf.constant(size, tf.int64) for size in value.dense_shape.numpy()]
-        assembly.sparse(value.indices, value.values, sizes)
+        assembly.sparse(value.indices, value.values, sizes)  # Raises if the reader would refuse it.
         return Kind.SPARSE.node(
             indices=self._tensor(value.indices), shape=list(map(self._tensor, sizes)), values=self._tensor(value.values)
         )
 
     def _ragged(self, value: tf.RaggedTensor) -> Any:
         length = None if value.uniform_row_length is None else int(value.uniform_row_length)
-        assembly.ragged(value.values, value.row_splits, length)
+        assembly.ragged(value.values, value.row_splits, length)  # Raises if the reader would refuse it.
         return Kind.RAGGED.node(
             values=self._child("values", value.values),
             row_splits=self._tensor(value.row_splits),
@@ -220,27 +229,30 @@ class _Writer:
         )
 
     def _bytes(self, payload: bytes) -> Any:
+        """Returns a bytes node, with the payload either in a side file or inline as base64."""
         if self._files and len(payload) > self._max_inline_bytes:
             return Kind.BYTES.node(id=self._files.add(payload))
         return Kind.BYTES.node(data=base64.b64encode(payload).decode("ascii"))
 
 
 def _is_text(string: str) -> bool:
-    """Whether JSON can hold it. Surrogates, as in a file name that is not UTF-8, are not Unicode text."""
+    """Returns whether JSON can hold the string. It cannot hold surrogates, as in a file name that is not UTF-8."""
     return string.isascii() or not _SURROGATE.search(string)
 
 
 def _attributes(value: Any) -> set[str]:
-    """The names of what the instance holds, in its `__dict__` or in slots."""
+    """Returns the names of the instance's own attributes, in its `__dict__` or in slots."""
     slots = (name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()))
     filled = {name for name in slots if not name.startswith("__") and hasattr(value, name)}
     return filled | set(getattr(value, "__dict__", ()))
 
 
 def _factory(mapping: Mapping[Any, Any]) -> Any:
+    """Returns the `default_factory` of a `defaultdict`, and None for any other mapping."""
     return mapping.default_factory if isinstance(mapping, collections.defaultdict) else None
 
 
 def _no_way_to_store(value: Any) -> str:
+    """Returns the error message for a value of an unsupported type."""
     kind = f"NumPy array of {value.dtype}" if type(value) is np.ndarray else type(value).__name__
     return f"This {kind} could not be read back. Convert it to tensors, dicts, lists, strings or numbers."

@@ -1,4 +1,7 @@
-"""Checks every offset and shape of a table. Without this, a wrong one is found only when its row is read."""
+"""Checks all the offsets and shapes of a table at once, and measures its rows.
+
+Without this check, a wrong offset is found only when its row is read.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +18,7 @@ _ROWS_AT_ONCE = 2**16
 
 
 def check(leaves: Sequence[Leaf], table: Table) -> None:
+    """Raises `CorruptDataError` unless every offset, shape and row split of the table fits its values."""
     columns = iter(table.columns)
     for leaf in leaves:
         fields = leaf_kinds.fields([leaf])
@@ -30,6 +34,7 @@ def check(leaves: Sequence[Leaf], table: Table) -> None:
 
 
 def _blocks(count: int) -> Iterator[slice]:
+    """Divides `count` rows into slices, so that a check needs little memory."""
     return (slice(start, min(count, start + _ROWS_AT_ONCE)) for start in range(0, count, _ROWS_AT_ONCE))
 
 
@@ -50,6 +55,7 @@ def _check_column(field: Leaf, column: Column) -> None:
 
 
 def _check_shapes(field: Leaf, column: Varying) -> None:
+    """Checks that each row's shape fits the field, and has as many values as the row's offsets give it."""
     sizes, offsets = as_vectors(column.shapes)
     ranks = np.diff(offsets)
     # In floats, which do not wrap around.
@@ -62,6 +68,7 @@ def _check_shapes(field: Leaf, column: Varying) -> None:
 
 
 def _check_splits(values: Column, nested_splits: Sequence[Column]) -> None:
+    """Checks the row splits of a ragged leaf: in each row, they rise from 0 to the length of the next level."""
     rows = lengths(values)
     for column in reversed(nested_splits):
         splits, offsets = as_vectors(column)
@@ -81,7 +88,7 @@ def as_vectors(column: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def lengths(column: Any) -> np.ndarray:
-    """Returns the size of the first axis of each tensor."""
+    """Returns the size of the first axis of the tensor in each row of a column."""
     if isinstance(column, Stacked):
         return np.full(*column.values.shape[:2])
     if column.shapes is None:
@@ -91,7 +98,7 @@ def lengths(column: Any) -> np.ndarray:
 
 
 def leading_sizes(leaves: Sequence[Leaf], table: Table) -> Iterator[np.ndarray]:
-    """Yields, for each leaf, the size of its first axis in each row. It takes dense, ragged and sparse leaves."""
+    """Yields, for each leaf, the size of its first axis in each row. The leaves must be dense, ragged or sparse."""
     columns = iter(table.columns)
     for leaf in leaves:
         own = [next(columns) for _ in leaf_kinds.fields([leaf])]

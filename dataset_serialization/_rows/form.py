@@ -1,4 +1,4 @@
-"""The containers and the leaves of an element spec, read from its JSON."""
+"""Reads the leaves and the containers of an element spec from its JSON, without TensorFlow."""
 
 import collections
 import functools
@@ -16,13 +16,15 @@ Builder = Callable[[Sequence[Any]], Any]  # From the values of all the leaves to
 
 
 class Form:
-    """How the elements of one spec are stored and rebuilt. Make it once, and use it for any number of tables.
+    """Knows the leaves of one element spec, and how to put their values back into its containers.
+
+    Make it once, and use it for any number of tables.
 
     Args:
-        element_spec: as `codec.encode` returns it.
+        element_spec: the JSON that `codec.encode` returns.
 
     Attributes:
-        leaves: in tf.data's flat order.
+        leaves: the leaves, in the order in which tf.data flattens them.
         inner: the form of the elements of each leaf that is a dataset, by the leaf's position.
         build: puts one value for each leaf into the containers.
 
@@ -46,6 +48,7 @@ class Form:
         return Packer(self.leaves)
 
     def _builder(self, node: Any, depth: int) -> Builder:
+        """Appends the leaves under `node` to `leaves`, and returns the function that builds that part of an element."""
         plain_codec.check_depth(depth, stored=True)
         kind = node["type"]
         if kind == "none":
@@ -69,6 +72,10 @@ class Form:
         return lambda values: join([build(values) for build in builders])
 
     def _record_class(self, node: Any, depth: int) -> Callable[[list[Any]], Any]:
+        """Returns a function that builds a namedtuple, an attrs class or a custom container from its children.
+
+        If the class is not loaded, the function builds a dict, or a tuple if the fields have no names.
+        """
         names, kind = node["fields"], node["type"]
         if names is not None and len(set(names)) != len(node["items"]):
             raise ValueError("the fields and the items differ in number")
@@ -86,7 +93,7 @@ class Form:
         return tuple if names is None else lambda items: dict(zip(names, items, strict=True))
 
     def _extension(self, node: Any, depth: int) -> Builder:
-        """Its class would hold tensors, so it is a dict of its fields."""
+        """Returns the builder for an extension type. It builds a dict, because the class would need tensors."""
         fields = collections.OrderedDict(entry["items"] for entry in node["state"])
         tensors = [name for name, field in fields.items() if isinstance(field, dict) and field["type"] == "tensor"]
         if [fields[name] for name in tensors] != node["items"]:
@@ -96,6 +103,7 @@ class Form:
         return lambda values: {name: builders[name](values) if name in builders else constants[name] for name in fields}
 
     def _leaf(self, node: Any, depth: int) -> Leaf:
+        """Returns the `Leaf` for a node, and for a nested dataset also adds its form to `inner`."""
         kind = node["type"]
         if kind == "dataset":
             inner = self.inner[len(self.leaves)] = Form(node["state"][0], depth + 1)
@@ -116,6 +124,7 @@ class Form:
 
 @functools.lru_cache(maxsize=16)
 def _form_of_text(element_spec: str) -> Form:
+    """Restores a pickled `Form`. Stored pickles name this function, so it must not move."""
     return Form(json.loads(element_spec))
 
 

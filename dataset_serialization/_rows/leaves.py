@@ -1,4 +1,4 @@
-"""What an element spec says about its columns."""
+"""Describes the leaves of an element spec, and the columns that each is stored as."""
 
 import dataclasses
 import functools
@@ -16,7 +16,8 @@ _NUMPY_NAMES = {
     **{name: name for name in (*_INTEGERS, "bool", "float16", "float32", "float64", "complex64", "complex128")},
     **{f"q{name}": name for name in ("int8", "int16", "int32", "uint8", "uint16")},
 }
-RAW_DTYPES = frozenset({*_NUMPY_NAMES, "bfloat16"})  # By TensorFlow's names: those whose memory is their stored form.
+# TensorFlow's names for the dtypes that are stored raw, as the bytes that they have in memory.
+RAW_DTYPES = frozenset({*_NUMPY_NAMES, "bfloat16"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Leaf:
 
     Attributes:
         kind: `DENSE`, `RAGGED`, `SPARSE`, `DATASET`, or `ENCODED` for a value that only TensorFlow can read.
-        dtype: TensorFlow's name for it.
+        dtype: TensorFlow's name for the dtype.
         parts: the dense tensors that a ragged, sparse or encoded value is stored as; the leaves of a dataset.
     """
 
@@ -40,19 +41,24 @@ class Leaf:
         return self.kind == DENSE and self.shape is not None and None not in self.shape
 
     def fits(self, shape: Sequence[int]) -> bool:
+        """Returns whether a tensor of this concrete shape is compatible with the leaf's shape."""
         if self.shape is None:
             return True
         return len(shape) == len(self.shape) and all(a in (None, b) for a, b in zip(self.shape, shape, strict=True))
 
 
 def tensor(dtype: str, shape: Shape) -> Leaf:
+    """Returns the leaf for a dense tensor. If its dtype has no raw form, the leaf is encoded as one string."""
     if dtype == STRING or dtype in RAW_DTYPES:
         return Leaf(DENSE, dtype, shape)
     return Leaf(ENCODED, dtype, shape, (Leaf(DENSE, STRING),))
 
 
 def ragged(dtype: str, shape: Shape, ragged_rank: int | None, splits_dtype: str) -> Leaf:
-    """Its parts are the flat values, then the row splits from the outermost."""
+    """Returns the leaf for a ragged tensor. Its parts are the flat values, then the row splits from the outermost.
+
+    With an unknown rank, or a dtype that has no raw form, the leaf is encoded instead.
+    """
     if not shape or ragged_rank is None or tensor(dtype, ()).kind != DENSE:
         return tensor("variant", None)
     values = Leaf(DENSE, dtype, (None, *shape[ragged_rank + 1 :]))
@@ -60,7 +66,10 @@ def ragged(dtype: str, shape: Shape, ragged_rank: int | None, splits_dtype: str)
 
 
 def sparse(dtype: str, shape: Shape) -> Leaf:
-    """Its parts are the indices, the values and the dense shape."""
+    """Returns the leaf for a sparse tensor. Its parts are the indices, the values and the dense shape.
+
+    With no known dimension, or a dtype that has no raw form, the leaf is encoded instead.
+    """
     if not shape or tensor(dtype, ()).kind != DENSE:
         return tensor("variant", None)
     parts = Leaf(DENSE, "int64", (None, len(shape))), Leaf(DENSE, dtype, (None,)), Leaf(DENSE, "int64", (len(shape),))
@@ -68,16 +77,17 @@ def sparse(dtype: str, shape: Shape) -> Leaf:
 
 
 def dataset(leaves: Sequence[Leaf]) -> Leaf:
+    """Returns the leaf for a nested dataset whose elements have these leaves."""
     return Leaf(DATASET, parts=tuple(leaves))
 
 
 def fields(leaves: Sequence[Leaf]) -> list[Leaf]:
-    """Returns what each column holds: a dense tensor or a dataset."""
+    """Returns what each column holds for these leaves: a dense tensor or a nested dataset."""
     return [field for leaf in leaves for field in ((leaf,) if leaf.kind in (DENSE, DATASET) else leaf.parts)]
 
 
 def is_valid(leaf: Leaf) -> bool:
-    """Whether the functions above could have made a leaf that `from_json` returned."""
+    """Returns whether a leaf that `from_json` read is one that `tensor`, `ragged`, `sparse` or `dataset` can make."""
     if leaf.kind == DATASET:
         return bool(leaf.parts) and all(map(is_valid, leaf.parts))
     if leaf.kind == RAGGED:
@@ -91,6 +101,7 @@ def to_json(leaves: Sequence[Leaf]) -> list[Any]:
 
 
 def from_json(nodes: list[Any]) -> tuple[Leaf, ...]:
+    """Undoes `to_json`. It checks nothing: see `is_valid`."""
     return tuple(
         Leaf(kind, dtype, None if shape is None else tuple(shape), from_json(parts))
         for kind, dtype, shape, parts in nodes
@@ -99,7 +110,7 @@ def from_json(nodes: list[Any]) -> tuple[Leaf, ...]:
 
 @functools.cache
 def numpy_dtype(dtype: str) -> np.dtype:
-    """Takes one of `RAW_DTYPES`."""
+    """Returns the NumPy dtype that holds one of `RAW_DTYPES`."""
     if dtype == "bfloat16":
         import ml_dtypes  # Slow to import, and seldom needed.
 

@@ -1,4 +1,4 @@
-"""A table as one run of bytes, for a reader that knows its leaves. docs/store-format.md describes the bytes."""
+"""Packs a table into bytes, for a reader that already knows its leaves. docs/store-format.md describes them."""
 
 import itertools
 import math
@@ -16,7 +16,8 @@ from dataset_serialization._rows.strings import Array, Strings, bytes_of
 from dataset_serialization._rows.table import SHAPE, Column, Nested, Stacked, Table, Varying
 
 _WORD = struct.Struct("<q")
-_VECTORS, _SHAPED = -1, -2  # In the place of the rank, for tensors whose shapes differ.
+# Written in place of the rank for a `Varying` column: one of vectors, or one with a column of shapes.
+_VECTORS, _SHAPED = -1, -2
 
 
 class Packer:
@@ -25,6 +26,7 @@ class Packer:
     def __init__(self, leaves: Sequence[Leaf]) -> None:
         self._fields = leaf_kinds.fields(leaves)
         is_plain = all(field.is_fixed and field.dtype != leaf_kinds.STRING for field in self._fields)
+        # The shape and dtype of each column, if all are numeric with fixed shapes. Otherwise it is empty.
         self._plain = [(field.shape, leaf_kinds.numpy_dtype(field.dtype)) for field in self._fields if is_plain]
 
     def chunks(self, table: Table) -> list[Buffer]:
@@ -34,7 +36,10 @@ class Packer:
         return out
 
     def chunks_of_runs(self, table: Table, bounds: Sequence[int]) -> Iterator[list[Buffer]]:
-        """Yields the `chunks` of the rows between each two bounds. For small runs it is several times faster."""
+        """Yields the `chunks` of each run of rows between two neighbouring `bounds`.
+
+        For short runs, this is several times faster than calling `chunks` on each slice of the table.
+        """
         runs = itertools.pairwise(bounds)
         if not (self._plain and table.count and all(isinstance(column, Stacked) for column in table.columns)):
             yield from (self.chunks(table[start:stop]) for start, stop in runs)
@@ -52,7 +57,7 @@ class Packer:
         return b"".join(self.chunks(table))
 
     def unpack(self, data: Buffer) -> Table:
-        """Returns views of `data`, which are read-only if it is."""
+        """Returns the table that was packed into `data`. Its arrays are views of `data`, and read-only if that is."""
         try:
             table, end = self._unpack_plain(data) if self._plain else _Cursor(data).whole(self._fields)
             if end == len(data) and table.count >= 0:
@@ -62,7 +67,10 @@ class Packer:
         raise CorruptDataError("The rows are damaged: their bytes do not fit the element spec.")
 
     def _unpack_plain(self, data: Buffer) -> tuple[Table, int]:
-        """What `_Cursor` does, several times faster, for the usual client of a store."""
+        """Unpacks a table of only numeric columns with fixed shapes, and returns it with the position of its end.
+
+        This is the usual client of a store, and is several times faster than `_Cursor`.
+        """
         [count], position, columns = _WORD.unpack_from(data), 8, []
         for shape, dtype in self._plain:
             values = np.ndarray((count, *shape), dtype, data, position)  # type: ignore[misc]
@@ -78,6 +86,7 @@ def _put_table(out: list[Buffer], fields: Sequence[Leaf], table: Table) -> None:
 
 
 def _put_column(out: list[Buffer], field: Leaf, column: Column) -> None:
+    """Appends a column's chunks to `out`. Unless the field's shape is fixed, a header says how the rows are shaped."""
     if isinstance(column, Nested):
         _put_array(out, SHAPE, column.offsets)
         _put_table(out, leaf_kinds.fields(field.parts), column.table)
@@ -97,6 +106,7 @@ def _put_column(out: list[Buffer], field: Leaf, column: Column) -> None:
 
 
 def _put_array(out: list[Buffer], field: Leaf, array: Array) -> None:
+    """Appends an array's chunks to `out`, padded to a multiple of 8 bytes, after checking its dtype."""
     if isinstance(array, Strings) and field.dtype == leaf_kinds.STRING:
         array = array.trimmed()
         out.append(bytes_of(array.offsets))
@@ -111,10 +121,13 @@ def _put_array(out: list[Buffer], field: Leaf, array: Array) -> None:
 
 
 class _Cursor:
+    """Reads a packed table from start to end. `Packer.unpack` turns its exceptions into `CorruptDataError`."""
+
     def __init__(self, data: Buffer) -> None:
         self._data, self._position = data, 0
 
     def whole(self, fields: Sequence[Leaf]) -> tuple[Table, int]:
+        """Returns the table, and the position at which it ends."""
         return self._table(fields), self._position
 
     def _table(self, fields: Sequence[Leaf]) -> Table:
@@ -149,10 +162,12 @@ class _Cursor:
         return array
 
     def _word(self) -> int:
+        """Reads one signed 64-bit integer."""
         self._position += 8
         return _WORD.unpack_from(self._data, self._position - 8)[0]
 
     def _size(self) -> int:
+        """Reads one 64-bit integer that must not be negative."""
         size = self._word()
         if size < 0:
             raise ValueError

@@ -1,4 +1,4 @@
-"""Elements of a table as NumPy arrays."""
+"""Reads the elements of a table as NumPy arrays, in their containers."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -32,7 +32,10 @@ class Sparse(NamedTuple):
 
 
 class Origin(Protocol):
-    """Where rows came from. It is pickled in their place, and its `str` is the same in every process."""
+    """Says where rows came from, so that a pickle can hold it instead of them.
+
+    Its `str` must be the same in every process.
+    """
 
     def reopen(self) -> "Rows": ...
 
@@ -84,6 +87,7 @@ class Rows:
         return self._form.build([self._value(position, leaf, columns, index) for position, leaf in leaves])
 
     def _value(self, position: int, leaf: Leaf, columns: Iterator[Column], index: int) -> Any:
+        """Returns one leaf of the row `index`. It advances `columns` past the columns of that leaf."""
         if leaf.kind == leaf_kinds.DENSE:
             return _tensor(leaf, next(columns), index)
         if leaf.kind == leaf_kinds.DATASET:
@@ -111,14 +115,17 @@ for _class in (Ragged, Sparse, Rows):
 
 
 def from_packed(form: Form, data: bytes) -> Rows:
+    """Returns the rows in a packed table. Stored pickles name this function, so it must not move."""
     return Rows(form, form.packer.unpack(data))
 
 
 def _reopen(origin: Origin) -> Rows:
+    """Restores rows that were pickled as their origin. Stored pickles name this function, so it must not move."""
     return origin.reopen()
 
 
 def _row_numbers(key: Any, count: int) -> np.ndarray:
+    """Turns a list of indices, which may be negative, or a boolean mask into checked row numbers."""
     numbers = np.asarray(key)
     if numbers.dtype == bool and numbers.shape == (count,):
         return np.flatnonzero(numbers)
@@ -131,6 +138,7 @@ def _row_numbers(key: Any, count: int) -> np.ndarray:
 
 
 def _tensor(leaf: Leaf, column: Column, index: int) -> Any:
+    """Returns one row of a column, read-only, after checking that its shape fits the leaf."""
     value = column.row(index)
     if type(column) is not Stacked and not leaf.fits(getattr(value, "shape", ())):
         raise strings.bad_offsets()
@@ -140,6 +148,7 @@ def _tensor(leaf: Leaf, column: Column, index: int) -> Any:
 
 
 def _ragged(values: Any, nested_splits: Sequence[np.ndarray]) -> Any:
+    """Builds a `Ragged` from flat values and row splits, the outermost first, after checking the splits."""
     rows = len(values)
     for splits in reversed(nested_splits):
         if not len(splits) or splits[0] != 0 or splits[-1] != rows:

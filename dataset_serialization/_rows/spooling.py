@@ -1,4 +1,8 @@
-"""Runs of bytes that grow side by side: in memory while they are small, and then in files that have no name."""
+"""Collects several streams of bytes at once, in bounded memory.
+
+A *spool* is a buffer that is only appended to. It stays in memory while it is small, and then moves to a temporary
+file. A *spooler* owns the spools that share one memory budget.
+"""
 
 import os
 import weakref
@@ -14,11 +18,14 @@ from dataset_serialization._files import Buffer
 OpenFile = Callable[[], IO[bytes]]  # Returns a new, buffered, empty file, as `tempfile.TemporaryFile` does.
 
 MEMORY_BYTES = 16 * 2**20
-_MOST_FILES = 32  # Further spools share one file, as a process may have few files open.
+_MOST_FILES = 32  # Further spools share one file, as a process can have only so many files open.
 
 
 class Spooler:
-    """Keeps what its spools hold in memory under `MEMORY_BYTES`. With no `open_file`, they all stay in memory."""
+    """Makes spools, and moves the largest to disk when together they hold more than `MEMORY_BYTES` in memory.
+
+    With no `open_file`, they all stay in memory.
+    """
 
     def __init__(self, open_file: OpenFile | None) -> None:
         self._open_file = open_file
@@ -35,7 +42,7 @@ class Spooler:
         return spool
 
     def close(self) -> None:
-        """Frees the disk space of all but the finished spools, which have maps of their own."""
+        """Closes the temporary files, which frees their disk space. A finished spool stays readable through its map."""
         self._closer()
 
     def _new_file(self) -> IO[bytes]:
@@ -43,6 +50,7 @@ class Spooler:
         return self._files[-1]
 
     def _grew(self, size: int) -> None:
+        """Counts `size` more bytes in memory. Over the budget, it moves spools to disk until half of it is free."""
         self._in_memory += size
         if self._open_file is None or self._in_memory <= MEMORY_BYTES:
             return
@@ -61,7 +69,7 @@ class Spooler:
             spool._pending = bytearray()
 
     def _sort_shared(self) -> _memory.FileMap:
-        """Copies the pieces in the shared file to another, in which each spool's lie together."""
+        """Copies the shared file, once, so that each spool's pieces lie together, and returns a map of the copy."""
         if self._sorted is None and self._shared is not None:
             self._shared.flush()
             file = self._new_file()
@@ -75,6 +83,7 @@ class Spooler:
 
 
 def _map(file: IO[bytes]) -> _memory.FileMap:
+    """Pads a file with the spare bytes that mapped strings need, and maps it."""
     file.write(bytes(_memory.SPARE_BYTES))
     file.flush()
     return _memory.FileMap.of(file)
@@ -86,7 +95,7 @@ def _close(files: list[IO[bytes]]) -> None:
 
 
 class Spool:
-    """Attributes: size: in bytes."""
+    """A buffer of bytes that is only appended to, in memory or on disk. `size` is its length in bytes."""
 
     def __init__(self, spooler: Spooler) -> None:
         self._spooler = spooler
@@ -109,6 +118,7 @@ class Spool:
                 self._write(piece)
 
     def _write(self, data: Buffer) -> None:
+        """Appends to the spool's own file, and updates its checksum."""
         self._crc = zlib_ng.crc32(data, self._crc)
         self._file.write(data)  # type: ignore[union-attr]
 

@@ -1,4 +1,7 @@
-"""Arrays of byte strings, and the offsets that cut values into pieces."""
+"""Holds arrays of byte strings, and works with offsets.
+
+Offsets cut a flat array into spans: span `i` is `values[offsets[i] : offsets[i + 1]]`.
+"""
 
 import itertools
 import math
@@ -14,17 +17,22 @@ _LONG_SPAN = 64  # From this many values on, copying a span as a whole is faster
 
 
 def bad_offsets() -> CorruptDataError:
+    """Returns the error for an offset or a shape that does not fit the values."""
     return CorruptDataError("The rows are damaged: an offset or a shape does not fit the values.")
 
 
 def offsets_of(sizes: Any) -> np.ndarray:
+    """Returns the offsets of spans with these sizes: `[2, 3]` gives `[0, 2, 5]`."""
     offsets = np.zeros(len(sizes) + 1, np.int64)
     np.cumsum(sizes, out=offsets[1:])
     return offsets
 
 
 def check_offsets(offsets: np.ndarray, limit: int) -> None:
-    """They come from a file, and a slice with a wrong one would be short with no error."""
+    """Raises `CorruptDataError` unless the offsets never fall, and lie between 0 and `limit`.
+
+    Offsets come from a file, and NumPy would silently shorten a slice that is out of range.
+    """
     if offsets[0] < 0 or offsets[-1] > limit:
         raise bad_offsets()
     for start in range(0, len(offsets) - 1, _CHECKED_AT_ONCE):
@@ -34,6 +42,7 @@ def check_offsets(offsets: np.ndarray, limit: int) -> None:
 
 
 def span(offsets: np.ndarray, index: int, limit: int) -> slice:
+    """Returns the span `index` as a slice, after checking that it lies between 0 and `limit`."""
     start, stop = offsets[index : index + 2].tolist()
     if not 0 <= start <= stop <= limit:
         raise bad_offsets()
@@ -41,6 +50,7 @@ def span(offsets: np.ndarray, index: int, limit: int) -> slice:
 
 
 def spans(offsets: np.ndarray, indices: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the starts and the stops of several spans, after checking that they lie between 0 and `limit`."""
     starts, stops = offsets[indices], offsets[indices + 1]
     if ((starts < 0) | (stops < starts) | (stops > limit)).any():
         raise bad_offsets()
@@ -54,6 +64,7 @@ def positions_in(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
 
 
 def take_spans(values: Any, starts: np.ndarray, stops: np.ndarray) -> Any:
+    """Returns the values of the spans, end to end."""
     if isinstance(values, np.ndarray) and (stops - starts).sum() > _LONG_SPAN * len(starts):
         return np.concatenate([values[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)])
     return values[positions_in(starts, stops)]
@@ -73,7 +84,7 @@ class Strings:
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Strings":
-        """Takes an array of `bytes` or of `str`, which is encoded as UTF-8."""
+        """Copies an array of `bytes` or `str` into a `Strings`. Text is encoded as UTF-8."""
         values = array.ravel().tolist()
         if set(map(type, values)) - {bytes}:
             values = [value.encode() if isinstance(value, str) else value for value in values]
@@ -99,7 +110,7 @@ class Strings:
         return Strings(shape, self.offsets, self.data, self.longest)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Strings":
-        """Takes a slice with no step, which copies nothing, or an array of row numbers that are in range."""
+        """Selects rows by a slice with no step, which copies nothing, or by an array of row numbers in range."""
         inner = self.shape[1:]
         each = math.prod(inner)
         if isinstance(rows, slice):
@@ -116,6 +127,7 @@ class Strings:
         return Strings(self.shape, offsets, self.data[first : self.offsets[-1]], self.longest)
 
     def item(self, index: int) -> bytes:
+        """Returns the string at a position of the flattened array."""
         return self.data[span(self.offsets, index, len(self.data))].tobytes()
 
     def to_numpy(self) -> np.ndarray:
@@ -130,5 +142,5 @@ Array = np.ndarray | Strings
 
 
 def bytes_of(array: np.ndarray) -> memoryview:
-    """Returns the values in row-major order, with no copy if they lie so."""
+    """Returns the array's bytes in row-major order. It copies them only if they are not contiguous in that order."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

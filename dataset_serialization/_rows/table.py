@@ -1,4 +1,8 @@
-"""The one description of rows: a table of columns. docs/format.md describes them as a blob stores them."""
+"""Defines `Table`, which holds elements as columns. docs/format.md describes how a blob stores one.
+
+There are three kinds of column: `Stacked`, `Varying` and `Nested`. Indexing a column or a table selects rows, and a
+column's `row` returns the value of one row.
+"""
 
 import dataclasses
 import math
@@ -19,7 +23,7 @@ _MAX_RANK = 254
 
 @dataclasses.dataclass(slots=True)
 class Stacked:
-    """Tensors of one shape. Row `i` is `values[i]`."""
+    """A column of tensors that all have one shape. Row `i` is `values[i]`."""
 
     values: Array
 
@@ -35,7 +39,9 @@ class Stacked:
 
 @dataclasses.dataclass(slots=True)
 class Varying:
-    """Tensors whose shapes differ. Row `i` is `values[offsets[i] : offsets[i + 1]]`, in the shape `shapes.row(i)`.
+    """A column of tensors whose shapes differ.
+
+    Row `i` is `values[offsets[i] : offsets[i + 1]]`, in the shape `shapes.row(i)`.
 
     Attributes:
         shapes: None where every tensor is a vector.
@@ -70,7 +76,7 @@ class Varying:
 
 @dataclasses.dataclass(slots=True)
 class Nested:
-    """Datasets. Row `i` is the rows of `table` from `offsets[i]` to `offsets[i + 1]`."""
+    """A column of datasets. Row `i` is the rows of `table` from `offsets[i]` to `offsets[i + 1]`."""
 
     table: "Table"
     offsets: np.ndarray
@@ -90,6 +96,7 @@ Column = Stacked | Varying | Nested
 
 
 def _cut(offsets: np.ndarray, rows: slice, limit: int) -> tuple[np.ndarray, slice]:
+    """Returns the offsets of a slice of rows, moved to start at 0, and the slice of the values that they cover."""
     part = offsets[rows.start : rows.stop + 1]
     strings.check_offsets(part, limit)
     return part - part[0], slice(int(part[0]), int(part[-1]))
@@ -97,14 +104,14 @@ def _cut(offsets: np.ndarray, rows: slice, limit: int) -> tuple[np.ndarray, slic
 
 @dataclasses.dataclass(slots=True)
 class Table:
-    """`count` elements, as one column for each of `leaves.fields`."""
+    """Holds `count` elements, as one column for each field that `leaves.fields` returns."""
 
     count: int
     columns: Sequence[Column]
 
     @classmethod
     def of_arrays(cls, arrays: Sequence[Array]) -> "Table":
-        """Takes arrays whose first axis counts the elements. One of objects or of text becomes `Strings`."""
+        """Makes a table from arrays whose first axis counts the elements. Objects and text become `Strings`."""
         if len({len(array) for array in arrays}) != 1:
             raise ValueError(f"The arrays must have one length, but have {[len(array) for array in arrays]}.")
         return cls(len(arrays[0]), [Stacked(_stored_form(array)) for array in arrays])
@@ -119,6 +126,7 @@ class Table:
 
 
 def _stored_form(array: Array) -> Array:
+    """Returns an array as a table holds it: strings as `Strings`, and numbers in native byte order."""
     if isinstance(array, Strings):
         return array
     if array.dtype.kind in "OSUT":
@@ -127,13 +135,17 @@ def _stored_form(array: Array) -> Array:
 
 
 def describe(table: Table) -> tuple[list[Any], list[Array]]:
-    """Returns the columns as JSON in which each array is a number, and the arrays that those count."""
+    """Splits a table into its layout and a list of its arrays.
+
+    The layout is JSON that describes the columns, and names each array by its index in the list.
+    """
     arrays: list[Array] = []
     return [_described(column, arrays) for column in table.columns], arrays
 
 
 def _described(column: Column, arrays: list[Array]) -> dict[str, Any]:
-    """Not inside `describe`: a nested function that calls itself keeps the arrays until Python collects garbage."""
+    """Returns the layout of one column, and appends its arrays to `arrays`."""
+    # Not nested in `describe`: a recursive closure would keep the arrays alive until Python collects garbage.
 
     def number(array: Array) -> int:
         arrays.append(array)
@@ -148,7 +160,7 @@ def _described(column: Column, arrays: list[Array]) -> dict[str, Any]:
 
 
 def renumbered(layout: Any, number: Callable[[int], int]) -> Any:
-    """Returns what `describe` did, with other numbers for the arrays."""
+    """Returns a layout in which the index `i` of each array is replaced by `number(i)`."""
     if isinstance(layout, list):
         return [renumbered(node, number) for node in layout]
     if isinstance(layout, dict):
@@ -156,11 +168,11 @@ def renumbered(layout: Any, number: Callable[[int], int]) -> Any:
     return number(layout)
 
 
-SHAPE = Leaf(leaf_kinds.DENSE, "int64", (None,))
+SHAPE = Leaf(leaf_kinds.DENSE, "int64", (None,))  # The field of a column of shapes, and of offsets.
 
 
 def assemble(leaves: Sequence[Leaf], count: int, layout: list[Any], arrays: Sequence[Array]) -> Table:
-    """Undoes `describe`. It checks types and sizes, but reads no value."""
+    """Builds a table from a layout and its arrays, which undoes `describe`. It checks types and sizes, but no value."""
 
     def array(number: int, field: Leaf, shape: leaf_kinds.Shape) -> Any:
         found = arrays[number]
@@ -191,7 +203,7 @@ def assemble(leaves: Sequence[Leaf], count: int, layout: list[Any], arrays: Sequ
 
 
 def row_count(node: dict[str, Any], arrays: Sequence[Array]) -> int:
-    """Takes one column of what `describe` returns."""
+    """Returns the number of rows in one column of a layout."""
     return len(arrays[node["offsets"]]) - 1 if "offsets" in node else len(arrays[node["values"]])
 
 

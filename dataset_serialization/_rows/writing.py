@@ -1,4 +1,4 @@
-"""Joins tables that come one after another into one, in bounded memory."""
+"""Joins a series of tables into one, in bounded memory."""
 
 import math
 from collections.abc import Sequence
@@ -16,10 +16,12 @@ _FILLED_AT_ONCE = 2**16
 
 
 class TableWriter:
-    """Collects rows. A column of the result is `Stacked` if all its rows have one shape, however they came.
+    """Collects rows into one table.
+
+    A column of the result is `Stacked` if all its rows have one shape, even if they arrived as `Varying`.
 
     Args:
-        leaves: of the elements.
+        leaves: the leaves of the elements.
         spooler: holds the bytes. By default they stay in memory.
     """
 
@@ -44,6 +46,7 @@ class TableWriter:
 
 
 def concatenate(leaves: Sequence[Leaf], tables: Sequence[Table]) -> Table:
+    """Returns the rows of all the tables as one table, in memory."""
     writer = TableWriter(leaves)
     for table in tables:
         writer.append(table)
@@ -51,13 +54,15 @@ def concatenate(leaves: Sequence[Leaf], tables: Sequence[Table]) -> Table:
 
 
 class _OffsetWriter:
+    """Joins arrays of offsets into one, by shifting each to start where the one before ended."""
+
     def __init__(self, spooler: Spooler) -> None:
         self._spool = spooler.new_spool()
         self._spool.append(bytes(8))
         self._end = 0
 
     def append(self, offsets: np.ndarray) -> None:
-        """Takes offsets that start at 0."""
+        """Appends offsets, which must start at 0."""
         self._spool.append(bytes_of(offsets[1:] + self._end))
         self._end += int(offsets[-1])
 
@@ -66,6 +71,8 @@ class _OffsetWriter:
 
 
 class _ValueWriter:
+    """Joins arrays of one dtype end to end. `finish` gives the result its shape."""
+
     def __init__(self, dtype: str, spooler: Spooler) -> None:
         self._dtype, self._data = dtype, spooler.new_spool()
         self._offsets = _OffsetWriter(spooler) if dtype == leaf_kinds.STRING else None
@@ -89,7 +96,7 @@ class _ValueWriter:
 
 
 class _TensorWriter:
-    """Writes offsets and shapes only once two rows differ in shape."""
+    """Collects a column of dense tensors. It writes offsets and shapes only once two rows differ in shape."""
 
     def __init__(self, field: Leaf, spooler: Spooler) -> None:
         self._field, self._spooler = field, spooler
@@ -115,17 +122,18 @@ class _TensorWriter:
         if self._offsets is not None and shape is not None:
             self._repeat_shape(shape, count)
         elif self._offsets is not None and isinstance(column, Varying):
-            self._note(column.offsets, column.shapes or Stacked(np.diff(column.offsets)[:, None]))
+            self._write_offsets_and_shapes(column.offsets, column.shapes or Stacked(np.diff(column.offsets)[:, None]))
         self._values.append(column.values)
         self._count += count
 
     def _repeat_shape(self, shape: tuple[int, ...], count: int) -> None:
+        """Writes the offsets and the shapes of `count` rows that all have this shape."""
         for start in range(0, count, _FILLED_AT_ONCE):
             rows = min(_FILLED_AT_ONCE, count - start)
             shapes = np.broadcast_to(np.array(shape, np.int64), (rows, len(shape)))
-            self._note(np.arange(rows + 1) * math.prod(shape), Stacked(shapes))
+            self._write_offsets_and_shapes(np.arange(rows + 1) * math.prod(shape), Stacked(shapes))
 
-    def _note(self, offsets: np.ndarray, shapes: Stacked | Varying) -> None:
+    def _write_offsets_and_shapes(self, offsets: np.ndarray, shapes: Stacked | Varying) -> None:
         self._offsets.append(offsets)  # type: ignore[union-attr]
         if self._shapes is not None:
             self._shapes.append(shapes)
@@ -139,6 +147,7 @@ class _TensorWriter:
 
 
 def _common_shape(column: Stacked | Varying) -> tuple[int, ...] | None:
+    """Returns the shape that all rows of a column have, or None if they differ."""
     if isinstance(column, Stacked):
         return column.values.shape[1:]
     shapes: Any = np.diff(column.offsets)[:, None] if column.shapes is None else column.shapes.values
@@ -151,6 +160,8 @@ def _common_shape(column: Stacked | Varying) -> tuple[int, ...] | None:
 
 
 class _DatasetWriter:
+    """Collects a column of nested datasets."""
+
     def __init__(self, field: Leaf, spooler: Spooler) -> None:
         self._rows, self._offsets = TableWriter(field.parts, spooler), _OffsetWriter(spooler)
 

@@ -1,1 +1,1 @@
-"""Element specs: their containers, their JSON form and their coercion."""
+"""Handles element specs: their containers, their JSON form, and moving elements into other containers."""

@@ -1,4 +1,4 @@
-"""Naming a class in a document, and finding it again without importing anything."""
+"""Names a class in stored data, and finds it again among the loaded classes, without importing anything."""
 
 import collections
 import sys
@@ -15,13 +15,16 @@ _REBUILT_MARK = "_rebuilt_by_dataset_serialization"
 
 
 def reference(cls: type) -> dict[str, str]:
-    """Returns the JSON that `find` takes."""
+    """Returns the JSON that names a class for `find`, and remembers the class for later lookups in this process."""
     _written[cls.__module__, cls.__qualname__] = cls
     return {"module": cls.__module__, "name": cls.__qualname__}
 
 
 def find(wanted: dict[str, str], base: type, fits: Callable[[Any], bool], known: Sequence[type] = ()) -> Any:
-    """Returns a loaded subclass of `base` that has the wanted name and `fits`, or None. `known` are tried first."""
+    """Returns a loaded subclass of `base` that has the wanted name and that `fits` accepts, or None.
+
+    The classes in `known` are tried first.
+    """
     for candidate in _candidates(wanted["module"], wanted["name"], base, known):
         if (
             isinstance(candidate, type)
@@ -34,14 +37,17 @@ def find(wanted: dict[str, str], base: type, fits: Callable[[Any], bool], known:
 
 
 def namedtuple_class(wanted: dict[str, str], fields: Sequence[str], known: Sequence[type] = ()) -> Any:
-    """Returns the receiver's own namedtuple class, or else one with the same name and fields."""
+    """Returns the loaded namedtuple class with this name and these fields, or else a rebuilt one."""
     fields = tuple(fields)
     own = find(wanted, tuple, lambda cls: getattr(cls, "_fields", None) == fields, known)
     return own or rebuilt_namedtuple(wanted, fields)
 
 
 def rebuilt_namedtuple(wanted: dict[str, str], fields: tuple[str, ...]) -> Any:
-    """Returns one class for each name and fields, so that the datasets of two blobs can be combined."""
+    """Makes a namedtuple class in place of one that is not loaded.
+
+    The same name and fields give the same class, so that the datasets of two blobs can be combined.
+    """
     key = wanted["module"], wanted["name"], fields
     cls: Any = _rebuilt.get(key)
     if cls is None:
@@ -57,14 +63,17 @@ def rebuilt_namedtuple(wanted: dict[str, str], fields: tuple[str, ...]) -> Any:
 
 
 def _unpickle_rebuilt(module: str, name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    """Restores an instance of a rebuilt namedtuple. Stored pickles name this function, so it must not move."""
     return namedtuple_class({"module": module, "name": name}, fields)(*values)
 
 
 def is_rebuilt(cls: type) -> bool:
+    """Returns whether `rebuilt_namedtuple` made the class."""
     return _REBUILT_MARK in vars(cls)
 
 
 def _candidates(module: str, name: str, base: type, known: Sequence[type]) -> Iterator[Any]:
+    """Yields the objects that may be the named class, the likeliest first. Some may be None, or not be classes."""
     yield from (cls for cls in known if (cls.__module__, cls.__qualname__) == (module, name))
     # A class that cloudpickle sent by value has lost the function that it was defined in.
     yield from (cls for cls in known if cls.__name__ == name.rpartition(".")[2])
@@ -83,14 +92,16 @@ def _is_defined_in(cls: Any, modules: tuple[str, ...]) -> bool:
 
 
 def _attribute(module: str, name: str) -> Any:
+    """Returns the object with a dotted name in a module that is already imported, or None."""
     value: Any = sys.modules.get(module)
     for part in name.split("."):
-        # Not getattr, which makes a lazy module import.
+        # getattr would make a lazy module import something.
         value = object.__getattribute__(value, "__dict__").get(part) if isinstance(value, (type, type(sys))) else None
     return value
 
 
 def _subclasses(base: type) -> Iterator[type]:
+    """Yields every loaded subclass of `base`, direct or not."""
     pending, seen = [base], set()
     while pending:
         direct: list[type] = type.__subclasses__(pending.pop())

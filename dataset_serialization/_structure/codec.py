@@ -1,4 +1,4 @@
-"""Element specs as JSON. docs/format.md describes each kind of node."""
+"""Converts element specs to and from JSON. docs/format.md describes each kind of node."""
 
 import builtins
 import collections
@@ -37,7 +37,7 @@ def encode(value: Any) -> Any:
 
 
 def decode(node: Any, *, stand_ins: bool = False, known: Sequence[type] = ()) -> Any:
-    """Returns what `encode` was given.
+    """Returns the spec or the value that `encode` turned into JSON.
 
     Args:
         node: the JSON.
@@ -80,6 +80,7 @@ class Encoder:
         return self._instance(value, depth)
 
     def _instance(self, value: Any, depth: int) -> Any:
+        """Encodes a value that no table of exact types lists, such as an enum, a mapping or a namedtuple."""
         cls = type(value)
         if isinstance(value, tf.TensorShape):
             return {"type": "shape", "value": _dimensions(value)}
@@ -111,6 +112,10 @@ class Encoder:
         )
 
     def _custom_spec(self, spec: tf.TypeSpec, depth: int) -> Any:
+        """Encodes a spec that is not built in: as its message if it is in `type_specs`, and otherwise as its state.
+
+        The specs of its flat tensors are stored too, for a reader that has not loaded the class.
+        """
         cls = type(spec)
         node: dict[str, Any]
         if type_specs._is_registered(cls):
@@ -129,6 +134,7 @@ class Encoder:
         return {**node, "items": self._each(specs.flat_tensor_specs(spec), depth)}
 
     def _record(self, kind: str, value: Any, depth: int) -> dict[str, Any]:
+        """Encodes a container of the user's own class, as the class's name, its field names and its children."""
         names, values = containers.children(value)
         return {
             "type": kind,
@@ -144,6 +150,7 @@ class Encoder:
         return [self.encode(value, depth + 1) for value in values]
 
     def _reference(self, cls: type) -> dict[str, str]:
+        """Returns the JSON that names a class, and adds the class to `classes` unless it is a rebuilt namedtuple."""
         if cls not in self.classes and not classes.is_rebuilt(cls):
             self.classes.append(cls)
         return classes.reference(cls)
@@ -158,6 +165,11 @@ def decode_shape(dimensions: Any) -> tf.TensorShape:
 
 
 class _Decoder(plain_codec.Decoder):
+    """Extends the plain decoder with the nodes that need TensorFlow, and with the user's record classes.
+
+    `_attrs`, `_custom`, `_message` and `_spec` return None for a class that is not loaded, if `stand_ins` allows it.
+    """
+
     def _node(self, kind: str, node: Any, depth: int) -> Any:
         if kind == "tensor":
             return tf.TensorSpec(decode_shape(node["shape"]), tf.as_dtype(str(node["dtype"])), node.get("name"))
@@ -212,7 +224,7 @@ class _Decoder(plain_codec.Decoder):
 
 
 def _only_specs(items: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Keeps a document from filling a user's object with strings or numbers of its choice."""
+    """Returns the items if all their leaves are specs, so that a file cannot put other values in a user's object."""
     if not all(isinstance(leaf, tf.TypeSpec) for leaf in specs.flatten(items)):
         raise ValueError("a field holds something that is not a spec")
     return items

@@ -1,4 +1,8 @@
-"""Moving the elements of a dataset into other containers."""
+"""Moves the elements of a dataset into other containers, such as from tuples into dicts.
+
+It first makes a plan, which lists for each leaf of the new spec the leaf of the old spec that it comes from. Leaves are
+numbered in flat order, the order in which tf.data flattens an element.
+"""
 
 import collections
 import dataclasses
@@ -33,6 +37,12 @@ def coerce_dataset_elements(dataset: tf.data.Dataset, element_spec: Any) -> tf.d
 
     Raises:
         ValueError: the spec does not fit. The message names the field.
+
+    Example:
+        >>> pairs = tf.data.Dataset.from_tensors((1, "one"))
+        >>> spec = {"number": tf.TensorSpec([], tf.int32), "word": tf.TensorSpec([], tf.string)}
+        >>> ds.coerce_dataset_elements(pairs, spec).get_single_element()["word"].numpy()
+        b'one'
     """
     datasets.check_is_dataset(dataset)
     target = as_element_spec(element_spec, dataset.element_spec)
@@ -40,12 +50,15 @@ def coerce_dataset_elements(dataset: tf.data.Dataset, element_spec: Any) -> tf.d
 
 
 def check_fits(spec: Any, target: Any) -> None:
-    """Raises the `ValueError` that coercing elements of `spec` to `target` would."""
+    """Raises `ValueError` if elements of `spec` cannot be coerced to `target`."""
     _plan(spec, target, "element")
 
 
 def leaf_order(spec: Any, target: Any) -> list[int]:
-    """Returns the position among the leaves of `spec` of each of the target's. It raises as `check_fits` does."""
+    """Returns, for each leaf of `target`, its position among the leaves of `spec`.
+
+    Raises `ValueError` if the specs do not fit, or if leaves inside a nested dataset or an `Optional` would move.
+    """
     plan = _plan(spec, target, "element")
     if any(leaf.inner for leaf in plan):
         raise ValueError("The spec does not fit: the fields inside a dataset or an Optional are in another order.")
@@ -54,7 +67,7 @@ def leaf_order(spec: Any, target: Any) -> list[int]:
 
 def as_element_spec(element_spec: Any, current: Any) -> Any:
     """Returns the caller's `element_spec` as the nest of specs that is to replace `current`."""
-    # The type of the whole sequence stands for that of its elements, unless they are sequences that deep.
+    # A sequence type may describe the whole dataset, or one element of a dataset of datasets. The depths tell which.
     if federated_types.is_sequence_type(element_spec):
         spec = federated_types.to_spec(element_spec)
         return spec.element_spec if _dataset_depth(spec) > _dataset_depth(current) else spec
@@ -62,10 +75,12 @@ def as_element_spec(element_spec: Any, current: Any) -> Any:
 
 
 def _dataset_depth(spec: Any) -> int:
+    """Counts the `DatasetSpec`s that are nested directly in one another."""
     return 1 + _dataset_depth(spec.element_spec) if isinstance(spec, tf.data.DatasetSpec) else 0
 
 
 def _normalize(spec: Any) -> Any:
+    """Turns a spec as a user may write it, with lists, None or federated types, into a nest of `tf.TypeSpec`."""
     if spec is None:
         return specs.NoneTensorSpec()
     if isinstance(spec, tf.TypeSpec):
@@ -80,11 +95,12 @@ def _normalize(spec: Any) -> Any:
 
 
 def _plan(source: Any, target: Any, place: str) -> list[_Leaf]:
+    """Returns where each leaf of `target` comes from in `source`. `place` names the spec in an error message."""
     return list(_match(source, target, 0, place))
 
 
 def _match(source: Any, target: Any, first: int, place: str) -> Iterator[_Leaf]:
-    """Yields a leaf for each of the target's, in their flat order. The source's leaves are numbered from `first`."""
+    """Yields the plan for one part of the specs, whose leaves in the source are numbered from `first`."""
     if isinstance(source, tf.TypeSpec) and isinstance(target, tf.TypeSpec):
         yield _Leaf(first, _match_leaf(source, target, place))
         return
@@ -110,7 +126,10 @@ def _match(source: Any, target: Any, first: int, place: str) -> Iterator[_Leaf]:
 
 
 def _declared_order(container: Any, size: int) -> list[int]:
-    """The flat position of each child, in the order that the user sees. TensorFlow sorts even an `OrderedDict`."""
+    """Returns the flat position of each child, in the order that the user sees.
+
+    The two differ only for an `OrderedDict`, whose keys TensorFlow sorts.
+    """
     if isinstance(container, Mapping) and isinstance(container, collections.OrderedDict):
         positions = {key: index for index, key in enumerate(sorted(container))}
         return [positions[key] for key in container]
@@ -118,6 +137,7 @@ def _declared_order(container: Any, size: int) -> list[int]:
 
 
 def _match_leaf(source: tf.TypeSpec, target: tf.TypeSpec, place: str) -> list[_Leaf] | None:
+    """Checks that one leaf fits another. Returns the plan for the leaves inside it, or None if none of them moves."""
     if type(source) is type(target) and isinstance(source, (tf.data.DatasetSpec, tf.OptionalSpec)):
         (source_inner, *source_shape), (target_inner, *target_shape) = specs.state_of(source), specs.state_of(target)
         inner = _plan(source_inner, target_inner, place)
@@ -135,6 +155,7 @@ def _match_leaf(source: tf.TypeSpec, target: tf.TypeSpec, place: str) -> list[_L
 
 
 def _misfit(place: str, source: Any, target: Any) -> ValueError:
+    """Returns the error for two specs that differ at `place`."""
     return ValueError(f"The spec does not fit at {place}: the dataset has {source}, and the spec has {target}.")
 
 
@@ -143,6 +164,7 @@ def _keeps_order(plan: list[_Leaf]) -> bool:
 
 
 def _rearrange(dataset: tf.data.Dataset, target: Any, plan: list[_Leaf]) -> tf.data.Dataset:
+    """Applies a plan to a dataset. It adds a `map` only if a leaf moves."""
     if not _keeps_order(plan):
         leaves = datasets.with_spec(dataset, tuple(specs.flatten(dataset.element_spec)))
         with datasets.without_debug_mode():
@@ -151,11 +173,13 @@ def _rearrange(dataset: tf.data.Dataset, target: Any, plan: list[_Leaf]) -> tf.d
 
 
 def _move(old: Any, target: Any, plan: list[_Leaf]) -> tuple[Any, ...]:
+    """Returns the flat leaves of one element in the target's order."""
     targets = specs.flatten(target)
     return tuple(_move_leaf(old[leaf.position], spec, leaf.inner) for leaf, spec in zip(plan, targets, strict=True))
 
 
 def _move_leaf(value: Any, target: tf.TypeSpec, inner: list[_Leaf] | None) -> Any:
+    """Applies the plan `inner`, if there is one, inside a nested dataset or an `Optional`."""
     if inner is None:
         return value
     if isinstance(target, tf.data.DatasetSpec):

@@ -1,4 +1,4 @@
-"""The containers that tf.data takes, seen alike: children in order, with names or without."""
+"""Gives one view of all the containers that tf.data accepts: their children in order, with or without names."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Unresolved:
-    """Stands in for a container or an extension type whose class is not loaded."""
+    """A placeholder for a container or an extension type whose class is not loaded."""
 
     class_name: str
     names: tuple[str, ...] | None
@@ -31,16 +31,18 @@ def is_namedtuple(value: Any) -> bool:
 
 
 def attrs_fields(cls: type) -> list[str] | None:
+    """Returns the field names of an attrs class, or None for any other class."""
     fields = getattr(cls, "__attrs_attrs__", None)
     return None if fields is None else [field.name for field in fields]
 
 
 def declared_fields(cls: type) -> list[str] | None:
+    """Returns the field names of a dataclass or an attrs class, or None for any other class."""
     return [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else attrs_fields(cls)
 
 
 def children(container: Any) -> tuple[list[Any] | None, list[Any]]:
-    """Returns the names, if there are any, and the values, in the order in which TensorFlow flattens them."""
+    """Returns the names of a container's children, or None, and their values, in TensorFlow's flat order."""
     if isinstance(container, Mapping):
         keys = sorted(container)
         return keys, [container[key] for key in keys]
@@ -55,7 +57,10 @@ def children(container: Any) -> tuple[list[Any] | None, list[Any]]:
 
 
 def _custom_names(container: Any, metadata: Any, values: tuple[Any, ...]) -> list[str] | None:
-    """The attributes that hold the components of a class with `__tf_flatten__`, if each has one."""
+    """Returns the attribute that holds each component of a class with `__tf_flatten__`, or None if any has none.
+
+    It builds an instance from marker objects, and looks where each marker ends up.
+    """
     markers = tuple(Unresolved("marker", None, (index,)) for index in range(len(values)))
     try:
         marked = container.__tf_unflatten__(metadata, markers)

@@ -1,4 +1,4 @@
-"""Element specs from the types of TFF and federated-language, without importing either."""
+"""Converts the types of TFF and federated-language to element specs, without importing either library."""
 
 import collections
 from collections.abc import Mapping
@@ -41,6 +41,7 @@ def to_spec(federated_type: Any) -> Any:
 
 
 def _pack(container: Any, names: list[str], values: list[Any]) -> Any:
+    """Puts the specs of a struct's fields into its Python container, which may be a sparse or ragged tensor."""
     fields = dict(zip(names, values, strict=False))
     if container is tf.SparseTensor:
         return tf.SparseTensorSpec([None] * fields["dense_shape"].shape[0], fields["values"].dtype)

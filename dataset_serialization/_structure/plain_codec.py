@@ -1,4 +1,4 @@
-"""The nodes of an element spec's JSON that need no TensorFlow: keys, and other plain values."""
+"""Decodes the nodes of an element spec's JSON that need no TensorFlow: containers, keys and other plain values."""
 
 import base64
 import builtins
@@ -53,12 +53,14 @@ _NUMPY_SCALARS |= {"bool": np.bool_, "bool_": np.bool_}  # NumPy 2 renamed it.
 
 
 def check_depth(depth: int, stored: bool = False) -> None:
+    """Raises if a spec is nested too deeply. `stored` says that it came from a file, which is then damaged."""
     if depth > MAX_DEPTH:
         error = OversizedInputError if stored else SizeLimitError
         raise error(f"The element spec is nested more than {MAX_DEPTH} levels deep, which is the limit.")
 
 
 def dimensions(node: Any) -> tuple[int | None, ...] | None:
+    """Checks the JSON of a shape, and returns it as a tuple, or as None for an unknown rank."""
     if node is not None and not (
         isinstance(node, list)
         and len(node) <= MAX_RANK
@@ -69,7 +71,10 @@ def dimensions(node: Any) -> tuple[int | None, ...] | None:
 
 
 class Decoder:
-    """Gives a dtype as its name, and a shape as a tuple. The arguments are those of `codec.decode`."""
+    """Decodes plain values. A dtype becomes its name, and a shape a tuple.
+
+    The arguments are those of `codec.decode`.
+    """
 
     def __init__(self, stand_ins: bool, known: Sequence[type] = ()) -> None:
         self._stand_ins = stand_ins
@@ -105,12 +110,15 @@ class Decoder:
         return frozenset(items) if kind == "frozenset" else SEQUENCES[kind](items)
 
     def mapping_class(self, node: Any) -> Callable[[dict[Any, Any]], Any]:
+        """Returns a function that turns a dict into the type of mapping that the node names."""
         if node["type"] == "default_dict":
             factory = vars(builtins)[node["factory"]] if node["factory"] in DEFAULT_FACTORIES else None
             return functools.partial(collections.defaultdict, factory)
         return MAPPINGS.get(node["type"]) or self._find(node, object, lambda cls: issubclass(cls, Mapping)) or dict
 
     def custom_class(self, node: Any, metadata: Any, items: tuple[Any, ...]) -> Any:
+        """Returns the loaded class with `__tf_unflatten__` that the node names, or else what `_missing` does."""
+
         def fits(cls: Any) -> bool:
             if not records.is_custom(cls, node["declared"]):
                 return False
@@ -126,9 +134,11 @@ class Decoder:
         return value
 
     def _find(self, node: Any, base: type, fits: Callable[[Any], bool]) -> Any:
+        """Returns the loaded class that the node names, or else what `_missing` does."""
         return classes.find(node["class"], base, fits, self._known) or self._missing(node)
 
     def _missing(self, node: Any) -> Any:
+        """Handles a class that is not loaded: returns None if `stand_ins` is set, and otherwise raises."""
         if self._stand_ins:
             return None
         fields = node.get("declared") or node.get("fields")

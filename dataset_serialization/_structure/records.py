@@ -11,6 +11,7 @@ from dataset_serialization._structure import classes, containers
 
 
 def mapping_like(model: Any, entries: dict[Any, Any]) -> Mapping[Any, Any]:
+    """Returns a mapping of the same type as `model` that holds `entries`."""
     if not isinstance(model, Mapping):
         raise ValueError(f"a {type(model).__name__} is not a mapping")
     cls: Any = type(model)
@@ -18,17 +19,19 @@ def mapping_like(model: Any, entries: dict[Any, Any]) -> Mapping[Any, Any]:
 
 
 def namedtuple(origin: dict[str, str], fields: Sequence[str], values: Sequence[Any], known: Sequence[type] = ()) -> Any:
+    """Builds a namedtuple of the class that `origin` names, without running its constructor."""
     if len(fields) != len(values):
         raise ValueError("the fields and the items differ in number")
     return tuple.__new__(classes.namedtuple_class(origin, fields, known), values)
 
 
 def is_plain_record(cls: type) -> bool:
-    """Whether setting the fields of an attrs class makes an instance, and runs none of its code."""
+    """Returns whether an instance of an attrs class can be made and dropped without running any of its code."""
     return cls.__new__ is object.__new__ and not hasattr(cls, "__del__")
 
 
 def attrs(cls: type, fields: Iterable[tuple[str, Any]]) -> Any:
+    """Builds an instance of an attrs class by setting its fields, without running its constructor."""
     record: Any = object.__new__(cls)
     for name, value in fields:
         object.__setattr__(record, name, value)
@@ -36,5 +39,5 @@ def attrs(cls: type, fields: Iterable[tuple[str, Any]]) -> Any:
 
 
 def is_custom(cls: type, declared: Any) -> bool:
-    """Whether `cls` is a container through `__tf_unflatten__`, with the fields that the writer's class declared."""
+    """Returns whether `cls` has `__tf_unflatten__`, and declares the same fields as the writer's class did."""
     return hasattr(cls, "__tf_unflatten__") and containers.declared_fields(cls) == declared
