@@ -17,7 +17,7 @@ from dataset_serialization._json import assembly, nodes, payloads, side_files
 from dataset_serialization._json.nodes import Kind
 from dataset_serialization._options import Policy
 from dataset_serialization._reader import read_dataset
-from dataset_serialization._structure import classes, codec, containers, records
+from dataset_serialization._structure import classes, codec, containers
 
 Node = dict[str, Any]
 
@@ -295,32 +295,32 @@ class _Reader:
 
     def _dict(self, node: Node, depth: int) -> Any:
         entries = _without_repeats(self._at("data", self._pairs, _field(node, "data", list), depth))
-        return records.mapping_like(self._part(node, "empty", self._decode), entries) if "empty" in node else entries
+        return classes.mapping_like(self._part(node, "empty", self._decode), entries) if "empty" in node else entries
 
     def _namedtuple(self, node: Node, depth: int) -> Any:
         data = self._data_fields(node, depth)
         if "fields" not in node:  # turbo-broccoli records neither the order nor the module.
-            return records.namedtuple(
+            return classes.make_namedtuple(
                 {"module": "__main__", "name": _field(node, "class", str)}, [*data], [*data.values()]
             )
         fields = _field(node, "fields", list)
         if sorted(fields) != sorted(data):
             raise ValueError(f"the fields {reprlib.repr(fields)} are not the keys of 'data'")
-        return records.namedtuple(_origin(node), fields, [data[field] for field in fields])
+        return classes.make_namedtuple(_origin(node), fields, [data[field] for field in fields])
 
     def _attrs(self, node: Node, depth: int) -> Any:
         data = self._data_fields(node, depth)
 
         def fits(cls: type) -> bool:
             fields = containers.attrs_fields(cls)
-            return fields is not None and set(fields) == set(data) and records.is_plain_record(cls)
+            return fields is not None and set(fields) == set(data) and classes.is_plain_record(cls)
 
-        return records.attrs(_loaded_class(node, fits), data.items())
+        return classes.make_attrs(_loaded_class(node, fits), data.items())
 
     def _custom(self, node: Node, depth: int) -> Any:
         """Reads an instance of a class that has `__tf_unflatten__`."""
         metadata = self._part(node, "metadata", self._decode)
-        cls = _loaded_class(node, lambda cls: records.is_custom(cls, _field(node, "declared")))
+        cls = _loaded_class(node, lambda cls: classes.is_custom(cls, _field(node, "declared")))
         return cls.__tf_unflatten__(metadata, tuple(self._data_items(node, depth)))
 
 

@@ -18,7 +18,7 @@ from dataset_serialization._json import assembly, nodes, payloads
 from dataset_serialization._json.nodes import Kind, UnsupportedValueError
 from dataset_serialization._json.side_files import SideFiles
 from dataset_serialization._options import WriterOptions
-from dataset_serialization._structure import classes, codec, containers, records
+from dataset_serialization._structure import classes, codec, containers
 from dataset_serialization._tensorflow import composites, datasets
 from dataset_serialization._writer import serialize_dataset
 
@@ -123,8 +123,8 @@ class _Writer:
         if cls is dict:
             return node
         try:
-            empty = records.mapping_like(mapping, {})
-            restored = records.mapping_like(codec.decode(codec.encode(empty)), dict(mapping))
+            empty = classes.mapping_like(mapping, {})
+            restored = classes.mapping_like(codec.decode(codec.encode(empty)), dict(mapping))
             same = list(restored) == list(mapping) and _factory(restored) is _factory(mapping)
         except (SerializationError, TypeError, ValueError):
             same = False
@@ -144,7 +144,7 @@ class _Writer:
 
     def _attrs(self, value: Any, fields: list[str]) -> Any:
         cls = type(value)
-        if not records.is_plain_record(cls) or _attributes(value) != set(fields):
+        if not classes.is_plain_record(cls) or _attributes(value) != set(fields):
             raise UnsupportedValueError(f"A {cls.__name__} is not just its fields. Pass attrs.asdict() of it.")
         data = self._fields((field, getattr(value, field)) for field in fields)
         return Kind.ATTRS.node(origin=classes.reference(cls), data=data)

@@ -1,10 +1,16 @@
-"""Names a class in stored data, and finds it again among the loaded classes, without importing anything."""
+"""Names the user's classes in stored data, finds them again, and builds their instances from stored fields.
+
+Only classes that are already loaded are used: nothing is imported. Namedtuples and attrs classes are built without
+their constructors, so that no code of theirs runs on values that a file chose.
+"""
 
 import collections
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+from dataset_serialization._structure import containers
 
 # A script's classes are in `__main__` for the script, and under another name for whoever imports it.
 _SCRIPTS = ("__main__", "__mp_main__")
@@ -110,3 +116,38 @@ def _subclasses(base: type) -> Iterator[type]:
                 seen.add(id(cls))
                 pending.append(cls)
                 yield cls
+
+
+def mapping_like(model: Any, entries: dict[Any, Any]) -> Mapping[Any, Any]:
+    """Returns a mapping of the same type as `model` that holds `entries`."""
+    if not isinstance(model, Mapping):
+        raise ValueError(f"a {type(model).__name__} is not a mapping")
+    cls: Any = type(model)
+    return cls(model.default_factory, entries) if type(model) is collections.defaultdict else cls(entries)
+
+
+def make_namedtuple(
+    origin: dict[str, str], fields: Sequence[str], values: Sequence[Any], known: Sequence[type] = ()
+) -> Any:
+    """Builds a namedtuple of the class that `origin` names, without running its constructor."""
+    if len(fields) != len(values):
+        raise ValueError("the fields and the items differ in number")
+    return tuple.__new__(namedtuple_class(origin, fields, known), values)
+
+
+def is_plain_record(cls: type) -> bool:
+    """Returns whether an instance of an attrs class can be made and dropped without running any of its code."""
+    return cls.__new__ is object.__new__ and not hasattr(cls, "__del__")
+
+
+def make_attrs(cls: type, fields: Iterable[tuple[str, Any]]) -> Any:
+    """Builds an instance of an attrs class by setting its fields, without running its constructor."""
+    record: Any = object.__new__(cls)
+    for name, value in fields:
+        object.__setattr__(record, name, value)
+    return record
+
+
+def is_custom(cls: type, declared: Any) -> bool:
+    """Returns whether `cls` has `__tf_unflatten__`, and declares the same fields as the writer's class did."""
+    return hasattr(cls, "__tf_unflatten__") and containers.declared_fields(cls) == declared

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from dataset_serialization import type_specs
 from dataset_serialization._errors import SerializationError, parsing
-from dataset_serialization._structure import classes, containers, plain_codec, records
+from dataset_serialization._structure import classes, containers, plain_codec
 from dataset_serialization._structure.plain_codec import DEFAULT_FACTORIES, MAPPINGS, SCALARS, SEQUENCES
 from dataset_serialization._tensorflow import protos, specs
 
@@ -194,7 +194,7 @@ class _Decoder(plain_codec.Decoder):
     def _attrs(self, node: Any, items: tuple[Any, ...], depth: int) -> Any:
         fields = list(node["fields"])
         cls = self._find(node, object, lambda cls: containers.attrs_fields(cls) == fields)
-        return cls and records.attrs(cls, zip(fields, _only_specs(items), strict=True))
+        return cls and classes.make_attrs(cls, zip(fields, _only_specs(items), strict=True))
 
     def _custom(self, node: Any, items: tuple[Any, ...], depth: int) -> Any:
         metadata = self.decode(node["metadata"], depth + 1)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from dataset_serialization._errors import OversizedInputError, SerializationError, SizeLimitError
-from dataset_serialization._structure import classes, containers, records
+from dataset_serialization._structure import classes, containers
 
 MAX_DEPTH = 100
 MAX_RANK = 254  # TensorFlow's own limit.
@@ -106,7 +106,7 @@ class Decoder:
                 raise ValueError("a key is repeated")
             return self.mapping_class(node)(entries)
         if kind == "namedtuple":
-            return records.namedtuple(node["class"], node["fields"], items, self._known)
+            return classes.make_namedtuple(node["class"], node["fields"], items, self._known)
         return frozenset(items) if kind == "frozenset" else SEQUENCES[kind](items)
 
     def mapping_class(self, node: Any) -> Callable[[dict[Any, Any]], Any]:
@@ -120,7 +120,7 @@ class Decoder:
         """Returns the loaded class with `__tf_unflatten__` that the node names, or else what `_missing` does."""
 
         def fits(cls: Any) -> bool:
-            if not records.is_custom(cls, node["declared"]):
+            if not classes.is_custom(cls, node["declared"]):
                 return False
             # The same fields, flattened in another order, would swap the leaves.
             return containers.children(cls.__tf_unflatten__(metadata, items))[0] == node["fields"]
