@@ -80,7 +80,7 @@ def as_client_data(store: _ClientView) -> _typing.Any:
     TFF swaps the values of a namedtuple whose fields are not in sorted order, so it becomes an `OrderedDict`.
 
     Example:
-        >>> with ds.ClientStore("clients.store", "c") as store:
+        >>> with ds.ClientStore("clients.store", "w") as store:
         ...     store["ann"] = tf.data.Dataset.range(3)
         ...     data = ds.federated.as_client_data(store.preprocess(lambda client: client.batch(2)))
         >>> [batch.numpy().tolist() for batch in data.create_tf_dataset_for_client("ann")]
