@@ -38,6 +38,9 @@ class WriteClients(apache_beam.PTransform):
 
     Raises:
         FileExistsError: when it is applied, if the folder holds other things, or a store and `overwrite` is false.
+
+    Example:
+        >>> pairs | WriteClients("s3://bucket/posts", {"time": tf.TensorSpec([], tf.int64)}, order_by="time")
     """
 
     def __init__(

@@ -2,18 +2,23 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import io
 import multiprocessing
 import os
+import pathlib
+import shutil
 import threading
 from unittest import mock
 
 import distributed
+import numpy as np
 import psutil
 import tensorflow as tf
 from absl.testing import absltest, parameterized
 
-from dataset_serialization import ClientStore, CorruptDataError, _progress, build_store
+from dataset_serialization import ClientStore, CorruptDataError, _progress, arrays, build_store
+from dataset_serialization._store.datasets import building
 from tests.store.processes import Child
 from tests.store.support import StoreTestCase, contents, numbers, values
 from tests.support import dask_cluster
@@ -28,6 +33,10 @@ def twice(client_id):
 
 def process_id(client_id):
     return numbers(int(client_id), os.getpid())
+
+
+def from_file(folder, client_id):
+    return numbers(int(pathlib.Path(folder, client_id).read_text()))
 
 
 def read_client(store, client_id):
@@ -94,6 +103,29 @@ class BuildTest(StoreTestCase):
         build_store(self.path, ids(), twice, executor=self.executor(2), max_pending=2)
         self.assertEqual(contents(self.open("r")), EXPECTED)
 
+    def test_groups_keep_each_client_as_it_was_built(self):
+        reused = np.zeros(2**13, np.int64)
+
+        def fill_again(client_id):
+            reused[:] = int(client_id)
+            return tf.data.Dataset.from_tensor_slices(np.tile(reused, 4) if client_id == "3" else reused)
+
+        self.enter_context(mock.patch.object(building, "_GROUP_BYTES", 3 * reused.nbytes))
+        counted = mock.Mock(side_effect=fill_again)
+        build_store(self.path, [name for name in IDS for _ in range(2)] + IDS, counted)
+        self.assertEqual(counted.call_count, len(IDS))
+        with arrays.open_store(self.path) as clients:
+            found = {name: (set(rows[:].tolist()), len(rows)) for name, rows in clients.items()}
+        self.assertEqual(found, {name: ({int(name)}, 2**15 if name == "3" else 2**13) for name in IDS})
+
+    def test_a_failure_to_save_a_group_is_raised(self):
+        def delete_the_store(client_id):
+            if client_id == IDS[-1]:
+                self.path.unlink()
+            return twice(client_id)
+
+        self.assertRaisesRegex(OSError, "deleted", build_store, self.path, IDS, delete_the_store)
+
     def test_bad_arguments_create_nothing(self):
         self.assertRaisesRegex(TypeError, "client_ids", build_store, self.path, "012", twice)
         self.assertRaisesRegex(TypeError, "dataset_fn", build_store, self.path, IDS, {})
@@ -131,6 +163,26 @@ class BuildTest(StoreTestCase):
             sockets = [each for process in processes for each in process.net_connections() if each.status == "LISTEN"]
             self.assertEqual({each.laddr.ip for each in sockets}, {"127.0.0.1"})
             self.check_built_and_read_by_workers(*build_and_read(self.path, client.get_executor()))
+            for published in False, True:
+                self.check_nothing_is_remembered(client.get_executor(), self.folder / f"{published}", published)
+
+    def check_nothing_is_remembered(self, executor, folder, published):
+        """Dask keeps a task's outcome while anything holds its future, as the traceback in a notebook does."""
+        folder.mkdir()
+        futures, submit = [], executor._client.submit
+        keeping = lambda *arguments, **keywords: futures.append(submit(*arguments, **keywords)) or futures[-1]  # noqa: E731
+        build = functools.partial(
+            build_store, folder / "store", ["a", "b"], functools.partial(from_file, folder), published=published
+        )
+        with mock.patch.object(executor._client, "submit", keeping):
+            (folder / "a").write_text("1")
+            self.assertRaises(FileNotFoundError, build, executor=executor)
+            (shutil.rmtree if published else os.remove)(folder / "store")
+            for name in "ab":
+                (folder / name).write_text("2")
+            build(executor=executor)
+        with ClientStore(folder / "store") as store:
+            self.assertEqual(contents(store), {"a": [2], "b": [2]})
 
 
 if __name__ == "__main__":

@@ -5,7 +5,9 @@ import concurrent.futures
 import contextlib
 import errno
 import functools
+import itertools
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
@@ -18,10 +20,13 @@ from dataset_serialization._store import arguments, tasks
 from dataset_serialization._store.datasets import encoding
 from dataset_serialization._store.datasets.encoding import Encoded
 from dataset_serialization._store.published import building as published_building
-from dataset_serialization._store.sqlite.store import SqliteStore
+from dataset_serialization._store.sqlite.store import SqliteStore, Writer
 from dataset_serialization._tensorflow import datasets
 
 DatasetFn = Callable[[str], tf.data.Dataset]
+
+_GROUP_BYTES = 8 * 2**20
+_GROUP_SECONDS = 0.1  # About the work that a kill loses.
 
 
 @_options.shows_writer_options()
@@ -39,8 +44,8 @@ def build_store(
 ) -> None:
     """Writes a `ClientStore` with `dataset_fn(client_id)` for each id, and shows progress on a terminal.
 
-    Each client is saved as soon as its turn comes, so an interrupted run keeps its work. A power cut can undo the
-    latest clients of a run that has not returned, and `resume=True` builds those again.
+    Clients are saved as they are built, so an interrupted run keeps its work. A kill or a power cut can undo the
+    latest ones, and `resume=True` builds those again.
 
     Args:
         path: a local file or, with `published`, an fsspec URL or a folder that every worker shares.
@@ -59,6 +64,9 @@ def build_store(
 
     Raises:
         FileExistsError: the store exists and `resume` is false, or the folder holds other things.
+
+    Example:
+        >>> build_store("clients.store", ["3", "5"], lambda client_id: tf.data.Dataset.range(int(client_id)))
     """
     options = _options.WriterOptions(**keywords)
     arguments.check_is_collection(client_ids, "client_ids")
@@ -82,7 +90,7 @@ def build_store(
     with contextlib.closing(store), progress("Building clients", total) as advance:
         try:
             if executor is None:
-                _build_here(store, _missing(store, client_ids, advance), dataset_fn, options, advance)
+                _build_here(store, client_ids, dataset_fn, options, advance)
             else:
                 _build_on(executor, max_pending, store, client_ids, dataset_fn, options, advance)
         except BaseException:
@@ -99,11 +107,73 @@ def _build_here(
     options: _options.WriterOptions,
     advance: Callable[[int], None],
 ) -> None:
-    for client_id in client_ids:
-        dataset = _call(dataset_fn, client_id)
-        put = functools.partial(encoding.put, store, client_id=client_id, dataset=dataset, options=options)
-        store.atomically(put, sync=False)
-        advance(1)
+    shared = store.spec_document()
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        saver = _GroupSaver(store, options, thread)
+        try:
+            for client_id in _missing(store, client_ids, saver.holds, advance):
+                encoded = _fit_client(dataset_fn, options, client_id, shared)
+                shared = encoded.spec_document
+                saver.add(client_id, encoded)
+                advance(1)
+        finally:
+            saver.finish()
+
+
+class _GroupSaver:
+    """Saves small clients in groups on another thread, so that the disk works while the next ones are built."""
+
+    def __init__(
+        self, store: SqliteStore, options: _options.WriterOptions, thread: concurrent.futures.Executor
+    ) -> None:
+        self._store, self._options, self._thread = store, options, thread
+        self._gathering: dict[str, Encoded] = {}
+        self._saving: dict[str, Encoded] = {}
+        self._saved: concurrent.futures.Future[None] | None = None
+        self._bytes, self._started = 0, time.monotonic()
+
+    def holds(self, client_id: str) -> bool:
+        return client_id in self._gathering or client_id in self._saving
+
+    def add(self, client_id: str, encoded: Encoded) -> None:
+        buffers, first, size = encoded.client.buffers(), [], 0
+        with arguments.naming(client_id):
+            while size <= _GROUP_BYTES and (buffer := next(buffers, None)) is not None:
+                first.append(buffer)
+                size += len(buffer)
+        if size > _GROUP_BYTES:  # It may not fit in memory, so it is written as it is read.
+            self.finish()
+            client = encoded.client._replace(data=itertools.chain(first, buffers))
+            return _save(self._store, client_id, encoded._replace(client=client), self._options)
+        # A copy, since the function may fill the same array for the next client.
+        self._gathering[client_id] = encoded._replace(client=encoded.client._replace(data=b"".join(first)))
+        self._bytes += size
+        if self._bytes >= _GROUP_BYTES or time.monotonic() - self._started >= _GROUP_SECONDS:
+            self._start_saving()
+
+    def finish(self) -> None:
+        """Returns once every client that was added is saved."""
+        if self._gathering:
+            self._start_saving()
+        self._wait()
+
+    def _start_saving(self) -> None:
+        self._wait()
+        self._saving, self._gathering = self._gathering, {}
+        self._bytes, self._started = 0, time.monotonic()
+        put_group = functools.partial(self._put_group, self._saving)
+        self._saved = self._thread.submit(self._store.atomically, put_group, sync=False)
+
+    def _wait(self) -> None:
+        if self._saved:
+            self._saved.result()
+
+    def _put_group(self, group: dict[str, Encoded], writer: Writer) -> None:
+        shared = self._store.spec_document()  # Another process may have written the first client meanwhile.
+        if shared is None:
+            shared = next(iter(group.values())).spec_document
+            writer.set_spec(shared)
+        writer.put_many((name, encoding.refit(each, shared, self._options)) for name, each in group.items())
 
 
 def _build_on(
@@ -118,24 +188,27 @@ def _build_on(
     pending: collections.OrderedDict[str, None] = collections.OrderedDict()
 
     def calls() -> Iterator[Callable[[], Encoded]]:
-        for client_id in _missing(store, client_ids, advance):
-            if client_id in pending:
-                advance(1)
-            else:
-                pending[client_id] = None
-                yield functools.partial(_encode_client, dataset_fn, client_id, options)
+        for client_id in _missing(store, client_ids, pending.__contains__, advance):
+            pending[client_id] = None
+            yield functools.partial(_encode_client, dataset_fn, client_id, options)
 
-    def save(encoded: Encoded) -> None:
-        client_id, _ = pending.popitem(last=False)
-        store.atomically(lambda writer: encoding.put_encoded(store, writer, client_id, encoded, options), sync=False)
+    def save_oldest(encoded: Encoded) -> None:
+        _save(store, pending.popitem(last=False)[0], encoded, options)
         advance(1)
 
-    tasks.run_in_order(executor, calls(), save, lambda: max_pending)
+    tasks.run_in_order(executor, calls(), save_oldest, lambda: max_pending)
 
 
-def _missing(store: SqliteStore, client_ids: Iterable[str], advance: Callable[[int], None]) -> Iterator[str]:
+def _save(store: SqliteStore, client_id: str, encoded: Encoded, options: _options.WriterOptions) -> None:
+    store.atomically(lambda writer: encoding.put_encoded(store, writer, client_id, encoded, options), sync=False)
+
+
+def _missing(
+    store: SqliteStore, client_ids: Iterable[str], is_under_way: Callable[[str], bool], advance: Callable[[int], None]
+) -> Iterator[str]:
+    """Yields the ids that are neither saved nor under way, and counts the others as done."""
     for client_id in client_ids:
-        if store.find([client_id]):
+        if is_under_way(arguments.client_id(client_id)) or store.find([client_id]):
             advance(1)
         else:
             yield client_id
@@ -151,7 +224,7 @@ def _call(dataset_fn: DatasetFn, client_id: str) -> tf.data.Dataset:
 
 
 def _fit_client(dataset_fn: DatasetFn, options: _options.WriterOptions, client_id: str, shared: Any) -> Encoded:
-    """Runs on a worker that writes the client itself, in the spec whose JSON is `shared`."""
+    """Builds a client in the spec whose JSON is `shared`, for a process that writes the client itself."""
     dataset = _call(dataset_fn, client_id)
     with arguments.naming(client_id):
         datasets.check_is_dataset(dataset)

@@ -29,8 +29,12 @@ def publish_store(
         storage_options: for fsspec. They also serve `store`, if it is a URL of the same protocol.
 
     Raises:
-        FileExistsError: the folder holds other things than a store, or a store and `overwrite` is false.
+        FileExistsError: the folder holds other things than a store, or a store and `overwrite` is false, or another
+            writer has changed the store meanwhile.
         CorruptDataError: a client of `store` is damaged.
+
+    Example:
+        >>> publish_store("clients.store", "s3://bucket/clients", overwrite=True)
     """
     if not isinstance(store, (ClientStore, str, os.PathLike)):
         raise TypeError(f"publish_store takes a whole ClientStore, or its path or URL, not a {type(store).__name__}.")

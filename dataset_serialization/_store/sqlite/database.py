@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 from dataset_serialization import _files
 from dataset_serialization._errors import CorruptDataError, warn
@@ -70,6 +71,10 @@ class Database:
             return result
 
         return self._lender.lend(transaction)
+
+    def query_if_ready(self, statement: str, *parameters: Any) -> list[Any]:
+        """Runs one query, which version 1 need not understand, by a short cut. No rows may mean: use `read`."""
+        return [] if self._current or not self.close.alive else self._lender.query_if_ready(statement, *parameters)
 
     def write(self, work: Work[T], sync: bool = True) -> T:
         """Makes all of the changes of `work`, or none. A store of an earlier format is migrated with them.

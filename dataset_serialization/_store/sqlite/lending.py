@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dataset_serialization._errors import CorruptDataError
 from dataset_serialization._store.sqlite.pool import Pool
@@ -39,6 +39,15 @@ class Lender:
                 self._give_back(lent)
         finally:  # Again, in case an interrupt cut the first short.
             self._give_back(lent)
+
+    def query_if_ready(self, statement: str, *parameters: Any) -> list[Any]:
+        """Calls `Session.query_if_unchanged` on an idle session. It takes no lock, so there is none to release."""
+        if not (session := self._pool.take()):
+            return []
+        try:
+            return session.query_if_unchanged(statement, *parameters)
+        finally:
+            self._pool.idle.append(session)
 
     def fold_log(self, timeout: float) -> bool:
         """Folds the log into the file while no writer can begin, and returns whether that took all of it."""

@@ -15,6 +15,7 @@ import errno
 import os
 import time
 from collections.abc import Callable
+from typing import Any
 
 from dataset_serialization import _files
 from dataset_serialization._errors import CorruptDataError, warn
@@ -91,6 +92,17 @@ class Session:
         if self._log and not had_log:
             self.connection.roll_back()
             self.begin_reading(is_brief)
+
+    def query_if_unchanged(self, statement: str, *parameters: Any) -> list[Any]:
+        """Runs one query with no transaction around it, if the file is as the last transaction found it.
+
+        It takes a third of the time. It returns no rows if it cannot answer, and leaves any error to a transaction.
+        """
+        with contextlib.suppress(OSError, CorruptDataError):
+            version = _version_of(self._file.checked_status())
+            if self._state in (version, (_AS_USUAL, version, False)) and self.connection.version > 1:
+                return self.connection.run(statement, *parameters)
+        return []
 
     def check_read(self) -> None:
         """Raises if the file was overwritten during the transaction."""

@@ -1,6 +1,5 @@
 """`SqliteStore`: the interface of `source` over one file, and the calls that change it."""
 
-import contextlib
 import json
 import secrets
 from collections.abc import Callable, Iterable, Sequence
@@ -69,12 +68,7 @@ class SqliteStore(ClientSource):
         )
 
     def read(self, client_id: str) -> Stored:
-        key = arguments.encode(client_id)
-
-        def small_client(connection: Connection) -> list[Any]:
-            return connection.run(_SMALL_CLIENT, key) if connection.version > 1 else []
-
-        for graph_id, data, *facts in self.database.read(small_client, is_brief=True):
+        for graph_id, data, *facts in self.database.query_if_ready(_SMALL_CLIENT, arguments.encode(client_id)):
             if (graph := self._graphs.get(graph_id)) and type(data) is bytes and type(facts[0]) is int:
                 return Stored(graph, data, contents.facts(facts))
         return super().read(client_id)
@@ -135,9 +129,6 @@ class SqliteStore(ClientSource):
         A caller that passes `sync=False` for a run of changes ends it with `database.sync`.
         """
         return self.database.write(lambda connection: work(Writer(connection)), sync)
-
-    def flushing(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
 
 
 class Writer:
