@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import multiprocessing
 import os
 import random
 import signal
@@ -49,8 +48,7 @@ class KillTest(support.ClusterTestCase):
 
     def run_driver(self, job, kill_after=None):
         """Returns the seconds that it ran for."""
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__, "s3fs", "dataset_serialization._store.datasets.publishing"])
+        context = support.quick_processes()
         started = context.Event()
         driver = context.Process(target=drive, args=(started, job, self.url, self.reach))
         driver.start()

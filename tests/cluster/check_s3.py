@@ -10,9 +10,11 @@ from unittest import mock
 import fsspec
 import numpy as np
 import tensorflow as tf
+from absl.testing import parameterized
 
 import dataset_serialization as ds
-from dataset_serialization import arrays
+from dataset_serialization import _urls, arrays
+from dataset_serialization._store.published import election
 from tests import test_command
 from tests.cluster import support
 from tests.store.support import contents, noise, numbers, values
@@ -66,6 +68,30 @@ class StoreTest(support.ClusterTestCase):
         for url in self.url, f"{self.url}/deep/notes":
             self.assertRaises(FileExistsError, ds.publish_store, self.numbered(1), url, overwrite=True, **self.reach)
         self.assertEqual(self.names(), ["notes"])
+
+    @parameterized.parameters(False, True)
+    def test_a_writer_that_is_overtaken_after_its_checks_is_refused_by_the_server(self, exists):
+        def overtaken(*arguments):
+            with mock.patch.object(election, "_write_root", write_root):
+                ds.publish_store(self.numbered(1, offset=7), self.url, overwrite=True, **self.reach)
+            write_root(*arguments)
+
+        write_root = election._write_root
+        if exists:
+            ds.publish_store(self.numbered(1), self.url, **self.reach)
+        with mock.patch.object(election, "_write_root", overtaken), self.assertRaisesRegex(FileExistsError, "Another"):
+            ds.publish_store(self.numbered(2), self.url, overwrite=True, **self.reach)
+        with arrays.open_store(self.url, **self.reach) as clients:
+            self.assertEqual((len(clients), clients["0"][0]["value"][0]), (1, 7))
+
+    def test_a_blob_that_another_process_adds_after_a_listing_is_found(self):
+        ds.save_dataset(numbers(1), f"{self.url}/first", **self.reach)
+        _urls.Location(self.url, **self.reach).call(lambda s3: s3.ls(self.url))
+        other = fsspec.filesystem("s3", **self.reach["storage_options"], skip_instance_cache=True)
+        for name in "first", "second":
+            other.pipe_file(f"{self.url}/{name}", ds.serialize_dataset(numbers(2, 3)))
+        for name in "second", "first":
+            self.assertEqual(values(ds.load_dataset(f"{self.url}/{name}", **self.reach)), [2, 3])
 
     def test_forked_reader(self):
         ds.publish_store(self.numbered(8), self.url, **self.reach)

@@ -2,10 +2,13 @@
 
 import contextlib
 import functools
+import multiprocessing
+import multiprocessing.forkserver
 import socket
 import tempfile
 import uuid
 
+import dask
 import fsspec
 
 from examples import cluster_demo
@@ -22,8 +25,20 @@ def server():
 
 
 @functools.cache
+def quick_processes():
+    """Returns a context whose processes are forked from one that has imported TensorFlow, but has never run it."""
+    server()  # They inherit the environment that it sets.
+    context = multiprocessing.get_context("forkserver")
+    writers = [f"dataset_serialization._store.datasets.{name}" for name in ("building", "publishing")]
+    context.set_forkserver_preload(["distributed", "s3fs", "tests.cluster.check_kills", *writers])
+    multiprocessing.forkserver.ensure_running()
+    return context
+
+
+@functools.cache
 def dask_cluster():
-    server()  # The workers inherit the environment that it sets.
+    quick_processes()
+    running.enter_context(dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}))
     return running.enter_context(cluster_demo.start_dask(running.enter_context(tempfile.TemporaryDirectory())))
 
 

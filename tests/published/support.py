@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable
+from unittest import mock
 
 import fsspec
 import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
 import dataset_serialization as ds
-from dataset_serialization import arrays
+from dataset_serialization import _urls, arrays
 from tests.store import support
 
 
@@ -103,6 +104,7 @@ class PublishedTestCase(support.StoreTestCase):
 
     def setUp(self):
         super().setUp()
+        self.enter_context(mock.patch.object(_urls, "RETRY_SECONDS", (0,) * len(_urls.RETRY_SECONDS)))
         self.place = self.folder / "published"
         self.url = f"watched://{self.place}"
 

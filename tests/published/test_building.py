@@ -99,6 +99,12 @@ class BuildingTest(support.PublishedTestCase):
         store = ds.ClientStore(self.url)
         self.assertEqual((contents(store), contents(store.round(3)), store.metadata), (EXPECTED, {"0": [5]}, {"a": 1}))
 
+    def test_resume_with_nothing_to_add_leaves_the_readers_their_version(self):
+        self.build(IDS[:2])
+        store = ds.ClientStore(self.url)
+        self.assertEqual(self.build(IDS[:2], resume=True), [])
+        self.assertEqual(contents(store), {"0": [0], "1": [1]})
+
     def test_publishing_discards_an_unfinished_build(self):
         self.assertRaises(ValueError, self.build, ["1", "no number"])
         self.fill({"0": numbers(0)})

@@ -190,21 +190,6 @@ class OverwriteTest(support.PublishedTestCase):
             outcomes.append([OLD, NEW].index(self.values_at(self.url)))
         self.assertEqual((outcomes, set(outcomes)), (sorted(outcomes), {0, 1}))
 
-    @parameterized.parameters(False, True)
-    def test_writer_that_comes_between(self, overwrite):
-        others = [self.numbered(4)]
-
-        def come_between(operation, path):
-            if operation == "mv" and "index-" in path and others:
-                ds.publish_store(others.pop(), self.place)
-
-        with (
-            support.watching(before=come_between),
-            self.assertRaises((FileExistsError, RuntimeError, FileNotFoundError)),
-        ):
-            ds.publish_store(self.numbered(5, offset=10), self.url, overwrite=overwrite)
-        self.assertEqual(self.values_at(self.url), OLD)
-
 
 if __name__ == "__main__":
     absltest.main()

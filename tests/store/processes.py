@@ -33,7 +33,8 @@ def _fork(function, arguments, outcome_path):
 class Child:
     """Calls a function in another process."""
 
-    def __init__(self, function, *arguments):
+    def __init__(self, function, *arguments, **keywords):
+        function = functools.partial(function, **keywords)
         self._outcome = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self._pid = _parent().submit(_fork, function, arguments, self._outcome.name).result()
 

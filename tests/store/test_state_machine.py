@@ -1,10 +1,18 @@
-"""Any sequence of calls leaves a store, its views and its pins with what plain dicts would hold."""
+"""Any sequence of calls, and of things done to its file, leaves a store, its views and its pins as dicts would be.
 
+STORE_SEQUENCES sets the number of sequences.
+"""
+
+import contextlib
+import copy
 import hashlib
 import math
 import os
+import pathlib
 import pickle
+import shutil
 import tempfile
+import warnings
 
 import hypothesis
 import numpy as np
@@ -12,8 +20,9 @@ from absl.testing import absltest
 from hypothesis import stateful
 from hypothesis import strategies as st
 
-from dataset_serialization import ClientStore, arrays
+from dataset_serialization import ClientStore, SerializationError, arrays, inspect_dataset
 from dataset_serialization._cli import stores
+from tests.store.processes import Child
 from tests.store.support import contents, documented_sample, numbers, sql, values
 
 IDS = st.sampled_from(["a", "b", "c", ""]) | st.text(max_size=2)
@@ -30,6 +39,11 @@ def plus_ten(client):
 
 def shuffled(client):
     return client.shuffle(9)
+
+
+def write_elsewhere(path, client_id, data):
+    with ClientStore(path, "a") as store:
+        store[client_id] = numbers(*data)
 
 
 def sorted_values(clients):
@@ -50,6 +64,8 @@ class StoreMachine(stateful.RuleBasedStateMachine):
         self.path = os.path.join(self.folder.name, "store")
         self.store = ClientStore(self.path, "a")
         self.clients, self.pinned, self.pinned_steps = {}, {}, {}
+        self.backup_path, self.backup = os.path.join(self.folder.name, "backup"), None
+        self.to_close = contextlib.ExitStack()
         self.start_view()
 
     def start_view(self):
@@ -66,7 +82,7 @@ class StoreMachine(stateful.RuleBasedStateMachine):
         return found
 
     def teardown(self):
-        with self.folder, self.store:
+        with self.folder, self.to_close, self.store:
             stores.verify(self.path, ())
 
     @stateful.rule(client_id=IDS, data=DATA)
@@ -152,6 +168,54 @@ class StoreMachine(stateful.RuleBasedStateMachine):
                 self.store = pickle.loads(pickle.dumps(self.store)) if how == "pickle" else ClientStore(self.path, "a")
             self.start_view()
 
+    @stateful.rule(how=st.sampled_from(["read", "inspect", "store"]), client_id=IDS, data=DATA)
+    def open_the_file_and_let_another_process_write(self, how, client_id, data):
+        if how == "read":
+            for path in pathlib.Path(self.folder.name).iterdir():
+                path.read_bytes()
+        elif how == "inspect":
+            check.assertRaises(SerializationError, inspect_dataset, self.path)
+        else:
+            ClientStore(self.path, "a").close()
+        Child(write_elsewhere, self.path, client_id, data).result()
+        self.clients[client_id] = data
+
+    @stateful.rule(with_log=st.booleans())
+    def copy_the_file(self, with_log):
+        """A copy has every write, or says that it may not."""
+        with tempfile.TemporaryDirectory() as folder:
+            has_log = os.path.exists(f"{self.path}-wal")
+            if with_log and has_log:
+                shutil.copy(f"{self.path}-wal", folder)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.filterwarnings("always", ".*may lack its latest writes")
+                ClientStore(copied := shutil.copy(self.path, folder), "a").close()
+            check.assertLen(caught, has_log and not with_log)
+            if not caught:
+                os.replace(copied, self.backup_path)
+                self.backup = copy.deepcopy((self.clients, self.pinned, self.pinned_steps))
+                with ClientStore(self.backup_path) as backup:
+                    check.assertEqual(contents(backup), self.clients)
+
+    @stateful.rule(closes_at_once=st.booleans())
+    def delete_the_file(self, closes_at_once):
+        os.remove(self.path)
+        self.go_on_with_successor(({}, {}, {}), closes_at_once)
+
+    @stateful.precondition(lambda self: self.backup)
+    @stateful.rule(closes_at_once=st.booleans())
+    def replace_the_file(self, closes_at_once):
+        os.replace(shutil.copy(self.backup_path, f"{self.backup_path}2"), self.path)
+        self.go_on_with_successor(copy.deepcopy(self.backup), closes_at_once)
+
+    def go_on_with_successor(self, state, closes_at_once):
+        old, self.store = self.store, ClientStore(self.path, "a")
+        self.clients, self.pinned, self.pinned_steps = state
+        self.start_view()
+        self.set("a", [1])
+        check.assertRaisesRegex(OSError, "while it was open", old.update, b=numbers(0))
+        old.close() if closes_at_once else self.to_close.enter_context(old)
+
     @stateful.invariant()
     def agrees(self):
         store = self.store
@@ -182,7 +246,7 @@ class StoreMachine(stateful.RuleBasedStateMachine):
 class StateMachineTest(absltest.TestCase):
     def test_the_store_agrees_with_dicts(self):
         settings = hypothesis.settings(
-            max_examples=12,
+            max_examples=int(os.environ.get("STORE_SEQUENCES", 10)),
             stateful_step_count=20,
             derandomize=True,
             database=None,

@@ -46,7 +46,7 @@ def build(
     """Builds the clients that the folder lacks, and commits them together with those that it has."""
     folder, listing = commits.prepare(location, resume, "Pass resume=True to continue it, or delete it")
     base = None if folder.base is None else PublishedStore(location, folder.base)
-    with contextlib.closing(Commit(folder, base and base.spec_document())) as commit, commits.noticing_rivals(folder):
+    with commits.noticing_rivals(folder), contextlib.closing(Commit(folder, base and base.spec_document())) as commit:
         if base is not None:
             commit.shard_sizes.update(base.shard_sizes())
             commit.ledger.add(base.index.scan(), {})

@@ -37,11 +37,12 @@ def prepare(location: _urls.Location, may_exist: bool, remedy: str) -> tuple[Fol
 
 @contextlib.contextmanager
 def noticing_rivals(folder: Folder) -> Iterator[None]:
-    """Names the cause when a writer's files vanish because another writer has won and removed them."""
+    """Names the cause when files that a writer needs vanish because another writer has won and removed them."""
     try:
         yield
-    except FileNotFoundError as error:
-        if error.filename == folder.shown and folder.root_bytes() != folder.base:
+    except (FileNotFoundError, folders.ReplacedError) as error:
+        is_about_folder = isinstance(error, folders.ReplacedError) or error.filename == folder.shown
+        if is_about_folder and folder.root_bytes() != folder.base:
             raise election.lost(folder) from None
         raise
 

@@ -42,6 +42,7 @@ class PublishedStore(ClientSource):
         self._version, self._root = version, root.parse(version)
         self._index_name = folders.name_of(folders.INDEX, self._root.index)
         self._index: Index | None = Index(self._root, self._read_index)
+        self._fetched: dict[str, Any] = {}
         _graphs_in_use[version] = self._graphs
 
     def state(self) -> dict[str, Any]:
@@ -136,40 +137,34 @@ class PublishedStore(ClientSource):
         with parsing("the published store's index"):
             return parse(records.unpack_document(data))
 
-    @functools.cached_property
-    def _spec(self) -> Any:
-        return self._document(self._root.element_spec, lambda node: node)
+    def _once(self, name: str, fetch: Callable[[], T]) -> T:
+        """Fetches a value at its first use. Before Python 3.12, `cached_property` makes all stores wait for one."""
+        self.check_open()
+        if name not in self._fetched:
+            self._fetched[name] = fetch()
+        return self._fetched[name]
 
-    @functools.cached_property
-    def _metadata(self) -> bytes:
-        return self._read_index([self._root.metadata])[0]
-
-    @functools.cached_property
+    @property
     def _rounds(self) -> dict[str, dict[int, Extent]]:
         def parse(node: Any) -> dict[str, dict[int, Extent]]:
             runs = {arguments.decode(bytes.fromhex(run)): pinned for run, pinned in node.items()}
             return {run: {int(number): Extent.from_hex(at) for number, at in runs[run].items()} for run in runs}
 
-        return self._document(self._root.rounds, parse)
+        return self._once("rounds", lambda: self._document(self._root.rounds, parse))
 
     def spec_document(self) -> Any:
-        self.check_open()
-        return self._spec
+        return self._once("spec", lambda: self._document(self._root.element_spec, lambda node: node))
 
     def metadata_bytes(self) -> bytes:
-        self.check_open()
-        return self._metadata
+        return self._once("metadata", lambda: self._read_index([self._root.metadata])[0])
 
     def runs(self) -> list[str]:
-        self.check_open()
         return sorted(self._rounds)
 
     def rounds(self, run: str) -> list[int]:
-        self.check_open()
         return sorted(self._rounds.get(run, ()))
 
     def pin_records(self, run: str, round_number: int) -> PinRecords:
-        self.check_open()
         if round_number not in self._rounds.get(run, ()):
             raise arguments.not_pinned(run, round_number)
         return self._document(self._rounds[run][round_number], PinRecords.from_json)
