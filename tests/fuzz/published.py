@@ -32,7 +32,7 @@ class _Index:
             with contextlib.closing(commit.Commit(place)) as job:
                 job.add(receipt)
                 pin = PinRecords(receipt.clients[:2], [receipt.clients[2][1]], 5)
-                job.finish(b"", [("run", 1, pin)], replaces=None)
+                job.finish(b"", [("run", 1, pin)])
             self.files = {file.name: file.read_bytes() for file in pathlib.Path(path).iterdir()}
         self.receipt, self.parts = zlib.decompress(receipt.encode()), []
         rest = next(data for name, data in self.files.items() if name.startswith("index"))
