@@ -80,13 +80,19 @@ class FrozenTest(support.TestCase):
             self.assertEqual(support.values(store["a"]), [0, 1])
 
 
+def own_members(cls):
+    """Returns the names that a class defines, or inherits straight from a private class of the package."""
+    private = (base for base in cls.__bases__ if base.__module__.startswith("dataset_serialization._"))
+    return sorted({name for each in (cls, *private) for name in vars(each)})
+
+
 def public_things():
     for module in (ds, *(getattr(ds, name) for name in SUBMODULES)):
         prefix = module.__name__.removeprefix("dataset_serialization").lstrip(".")
         for name in module.__all__:
             value, label = getattr(module, name), f"{prefix}.{name}".lstrip(".")
             yield label, value
-            members = vars(value) if isinstance(value, type) else {}
+            members = own_members(value) if isinstance(value, type) else {}
             yield from ((f"{label}.{key}", getattr(value, key)) for key in members if not key.startswith("_"))
 
 

@@ -85,7 +85,8 @@ def about(client: str, error: Exception, problem: str = "") -> Exception | None:
         return type(error)(f"{subject}: {error}")
     tf = sys.modules.get("tensorflow")  # `arrays` uses this module, and never imports TensorFlow.
     if tf is not None and isinstance(error, tf.errors.OpError):
-        return type(error)(error.node_def, error.op, f"{subject}: {error.message}")  # type: ignore[attr-defined]
+        op_error: Any = error
+        return type(op_error)(op_error.node_def, op_error.op, f"{subject}: {op_error.message}")
     return None
 
 

@@ -8,14 +8,14 @@ from typing import Any
 from dataset_serialization._errors import CorruptDataError, SerializationError
 from dataset_serialization._rows.form import Form
 from dataset_serialization._rows.rows import Rows
-from dataset_serialization._store import arguments, metadata, opening, pin_conditions, selection, splits, stored_rows
-from dataset_serialization._store.selection import Selection
+from dataset_serialization._store import arguments, metadata, opening, pin_conditions, splits, stored_rows
+from dataset_serialization._store.selection import ClientMapping, Selection
 from dataset_serialization._store.splits import Split
 from dataset_serialization._store.stored import Stored
 from dataset_serialization._store.stored_rows import RowsFormat
 
 
-class ArrayStore(Mapping[str, Rows]):
+class ArrayStore(ClientMapping[Rows, "ArrayStore"]):
     """A read-only mapping from a store's ids to `Rows`. Its calls give what a `ClientStore`'s do.
 
     Rows outlive the store, and pickle as their data. A pickled store opens the same store again.
@@ -24,20 +24,11 @@ class ArrayStore(Mapping[str, Rows]):
     __module__ = "dataset_serialization.arrays"
 
     def __init__(self, clients: Selection, sides: tuple[Split, ...] = ()) -> None:
-        self._clients, self._sides = clients, sides
+        self._clients, self._splits = clients, sides
 
     def __getitem__(self, client_id: str) -> Rows:
         client_id = arguments.client_id(client_id)
-        return self._rows(client_id, self._clients.read(client_id), self._sides)
-
-    def __contains__(self, client_id: object) -> bool:
-        return client_id in self._clients
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._clients)
-
-    def __len__(self) -> int:
-        return len(self._clients)
+        return self._rows(client_id, self._clients.read(client_id), self._splits)
 
     def items(self) -> ItemsView[str, Rows]:
         """From a published store, it fetches many clients at the same time."""
@@ -49,7 +40,7 @@ class ArrayStore(Mapping[str, Rows]):
 
     def _each(self) -> Iterator[tuple[str, Rows]]:
         for (client_id, _, _), client in self._clients.source.read_each(self._clients.entries()):
-            yield client_id, self._rows(client_id, client, self._sides)
+            yield client_id, self._rows(client_id, client, self._splits)
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -58,24 +49,7 @@ class ArrayStore(Mapping[str, Rows]):
 
     def counts(self) -> dict[str, int]:
         """Returns each client's number of elements, without reading them."""
-        return splits.counts(self._clients.entries(), self._sides, lambda client_id: len(self[client_id]))
-
-    def sample(self, size: int, round_number: int, seed: int = 0, among: Iterable[str] | None = None) -> list[str]:
-        """Returns `size` distinct ids, as `ClientStore.sample` does."""
-        return self._clients.sample(size, round_number, seed, among)
-
-    def subset(self, client_ids: Iterable[str]) -> "ArrayStore":
-        """Returns those clients, in sorted order. Raises `KeyError` for an id that is not a client's."""
-        return ArrayStore(self._clients.subset(client_ids), self._sides)
-
-    def split(self, test_fraction: float, *, seed: int = 0, by: str = "examples") -> tuple["ArrayStore", "ArrayStore"]:
-        """Returns the train side and the test side, as `ClientStore.split` does."""
-        fraction, seed = selection.split_arguments(test_fraction, seed, by)
-        if by == "clients":
-            train, test = self._clients.split_clients(fraction, seed)
-            return ArrayStore(train, self._sides), ArrayStore(test, self._sides)
-        kept, held_out = splits.sides(fraction, seed, len(self._sides))
-        return ArrayStore(self._clients, (*self._sides, kept)), ArrayStore(self._clients, (*self._sides, held_out))
+        return splits.counts(self._clients.entries(), self._splits, lambda client_id: len(self[client_id]))
 
     def round(self, round_number: int, run: str = "default") -> dict[str, Rows]:
         """Returns a pinned cohort as it was then, with the pin's own split and not this mapping's.
@@ -111,23 +85,28 @@ class ArrayStore(Mapping[str, Rows]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    # A Mapping's own comparison would read every client.
-    __eq__ = object.__eq__
-    __hash__ = object.__hash__
-
     def __repr__(self) -> str:
         return f"<ArrayStore of {self._clients.source.location!r}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        sides = [vars(side) for side in self._sides]
+        sides = [vars(side) for side in self._splits]
         return {**self._clients.source.state(), "chosen": self._clients.chosen(), "sides": sides}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._clients = Selection(opening.reopen(state), state["chosen"])
-        self._sides = tuple(Split(**side) for side in state["sides"])
+        self._splits = tuple(Split(**side) for side in state["sides"])
+
+    def _over(self, clients: Selection) -> "ArrayStore":
+        return ArrayStore(clients, self._splits)
+
+    def _then(self, step: Split) -> "ArrayStore":
+        return ArrayStore(self._clients, (*self._splits, step))
+
+    def _sides(self) -> list[Split]:
+        return list(self._splits)
 
     def _rows(self, client_id: str, client: Stored, sides: Iterable[Split]) -> Rows:
-        try:
+        with arguments.naming(client_id):
             rows_format = stored_rows.of_graph(client.graph)
             if rows_format is None:
                 raise _not_rows(client)
@@ -135,8 +114,6 @@ class ArrayStore(Mapping[str, Rows]):
             for side in sides:
                 table = side.apply(client_id, table)
             return Rows(_form_of(rows_format), table)
-        except SerializationError as error:  # Not `arguments.naming`, which takes a tenth of a small client's time.
-            raise arguments.about(client_id, error) or error from error
 
 
 class _Items(ItemsView[str, Rows]):

@@ -4,12 +4,33 @@ A pin holds its conditions as its first step, so whatever copies a pin's steps c
 """
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import hashlib
+import os
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+from dataset_serialization import _files
 from dataset_serialization._errors import SerializationError, parsing
 from dataset_serialization._store import stored
-from dataset_serialization._store.file_digests import Digest, Digests
 from dataset_serialization._store.stored import Facts, Stored
+
+_SECOND = 10**9
+_CLOCK_TICK = _SECOND // 50  # More than the step of the clock with which Linux stamps a write.
+_COARSE_CLOCK_TICK = 2 * _SECOND  # For a file system that keeps whole seconds. FAT keeps only even ones.
+
+
+class Digest(NamedTuple):
+    """What a file held. While its size and time are these, it is taken to be unchanged."""
+
+    size: int
+    modified_ns: int
+    sha256: str
+
+
+# The files behind one path that a pipeline opens, each by what has to be added to that path: "" for the file itself.
+Digests = dict[str, Digest]
 
 
 class NotReplayableError(SerializationError, ValueError):
@@ -47,3 +68,63 @@ def separate(steps: Sequence[Stored]) -> tuple[Conditions | None, Sequence[Store
             for client_id, paths in fields["files"].items()
         }
     return Conditions(rules, files), steps[1:]
+
+
+def digests_of(path: str) -> Digests:
+    """Returns the digests of a file, or of all the files in a folder. A pipe, a device or a missing path has none."""
+    return {ending: _digest_once_settled(path + ending) for ending in _endings(path)}
+
+
+def first_change(path: str, noted: Digests) -> str | None:
+    """Says how the files behind `path` differ from what `digests_of` returned, or returns None if they do not."""
+    endings = set(_endings(path))
+    for ending in sorted(endings | noted.keys()):
+        if ending not in endings:
+            return f"{path + ending!r} is missing"
+        if ending not in noted:
+            return f"{path + ending!r} is new"
+        if not _is_unchanged(path + ending, noted[ending]):
+            return f"{path + ending!r} has changed"
+    return None
+
+
+def _endings(path: str) -> Iterator[str]:
+    """Yields what to add to `path` to name each regular file that a reader of that path may open."""
+    if os.path.isdir(path):
+        for folder, _, names in os.walk(path, followlinks=True):
+            inside = (os.path.join(folder, name) for name in names)
+            yield from (file.removeprefix(path) for file in inside if os.path.isfile(file))
+    elif os.path.isfile(path):
+        yield ""
+        if os.path.isfile(log := f"{path}-wal") and os.path.getsize(log):  # SQLite keeps the latest writes there.
+            yield "-wal"
+
+
+def _is_unchanged(path: str, noted: Digest) -> bool:
+    found = os.stat(path)
+    if found.st_size != noted.size:
+        return False
+    return found.st_mtime_ns == noted.modified_ns or _digest_once_settled(path).sha256 == noted.sha256
+
+
+def _digest_once_settled(path: str) -> Digest:
+    """Hashes a file, unless this process has hashed it as it is now.
+
+    A write in the same tick of the clock as the last one would leave the file's time as it is, and so go unnoticed. A
+    file that was written just now is therefore read only when that tick is over.
+    """
+    found = os.stat(path)
+    tick = _CLOCK_TICK if found.st_mtime_ns % _SECOND else _COARSE_CLOCK_TICK
+    if 0 <= (age := time.time_ns() - found.st_mtime_ns) < tick:
+        time.sleep((tick - age) / _SECOND)
+    identity = found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+    return Digest(found.st_size, found.st_mtime_ns, _sha256(path, identity))
+
+
+@functools.lru_cache(maxsize=2**18)
+def _sha256(path: str, identity: tuple[int, ...]) -> str:
+    """Returns the file's SHA-256 in hex. `identity` only tells the cache one state of the file from another."""
+    digest = hashlib.sha256()
+    for chunk in _files.read_chunks(path):
+        digest.update(chunk)
+    return digest.hexdigest()

@@ -1,12 +1,16 @@
 """Some or all of a store's clients, and the calls that need only their ids."""
 
-import numbers
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+import abc
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from dataset_serialization._store import arguments, sampling
+from dataset_serialization._store import arguments, sampling, splits
 from dataset_serialization._store.source import ClientSource, Entry
+from dataset_serialization._store.splits import Split
 from dataset_serialization._store.stored import Stored
+
+Value = TypeVar("Value")
+View = TypeVar("View")
 
 
 class _Lookup(NamedTuple):
@@ -112,11 +116,70 @@ class Selection:
         return chosen
 
 
-def split_arguments(test_fraction: float, seed: int, by: str) -> tuple[float, int]:
-    if by not in ("examples", "clients"):
-        raise (ValueError if isinstance(by, str) else TypeError)(f"by must be 'examples' or 'clients', not {by!r}.")
-    if isinstance(test_fraction, bool) or not isinstance(test_fraction, numbers.Real):
-        raise TypeError(f"test_fraction must be a number, not {test_fraction!r:.100}.")
-    if not 0 <= float(test_fraction) <= 1:
-        raise ValueError(f"test_fraction must be from 0 to 1, not {test_fraction}.")
-    return float(test_fraction), arguments.integer(seed, "seed")
+class ClientMapping(Mapping[str, Value], Generic[Value, View]):
+    """What `ClientView` and `ArrayStore` have in common: the ids, sampling, subsets and splits.
+
+    `Value` is what a client is read as, and `View` is the class of the subsets and splits.
+    """
+
+    _clients: Selection
+
+    def __contains__(self, client_id: object) -> bool:
+        return client_id in self._clients
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._clients)
+
+    def __len__(self) -> int:
+        return len(self._clients)
+
+    # A Mapping's own comparison would read every client.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def sample(self, size: int, round_number: int, seed: int = 0, among: Iterable[str] | None = None) -> list[str]:
+        """Returns `size` distinct ids, which depend only on the set of ids, `round_number` and `seed`.
+
+        Args:
+            size: the number of clients in the cohort.
+            round_number: gives each round its own cohort.
+            seed: gives each experiment its own cohorts.
+            among: the ids to draw from, in place of all. Their order and any repeats make no difference.
+
+        Raises:
+            ValueError: there are fewer than `size` clients to draw from.
+            KeyError: an id in `among` is not a client's.
+        """
+        return self._clients.sample(size, round_number, seed, among)
+
+    def subset(self, client_ids: Iterable[str]) -> View:
+        """Returns a view of those clients, in sorted order. Raises `KeyError` for an id that is not a client's."""
+        return self._over(self._clients.subset(client_ids))
+
+    def split(self, test_fraction: float, *, seed: int = 0, by: str = "examples") -> tuple[View, View]:
+        """Returns a train view and a test view, which are the same on every pass and on every machine.
+
+        Args:
+            test_fraction: of `n` examples or clients, `floor(test_fraction * n + 0.5)` are on the test side.
+            seed: chooses them.
+            by: "examples" splits each client, and keeps the order on each side. Reading a client that is endless or
+                reshuffles is then a `ValueError`. "clients" deals out the present clients, whole.
+        """
+        fraction, seed = splits.checked_arguments(test_fraction, seed, by)
+        if by == "clients":
+            train, test = self._clients.split_clients(fraction, seed)
+            return self._over(train), self._over(test)
+        kept, held_out = splits.sides(fraction, seed, len(self._sides()))
+        return self._then(kept), self._then(held_out)
+
+    @abc.abstractmethod
+    def _over(self, clients: Selection) -> View:
+        """Returns a view with the same steps, of other clients."""
+
+    @abc.abstractmethod
+    def _then(self, step: Split) -> View:
+        """Returns a view of the same clients, with one more step."""
+
+    @abc.abstractmethod
+    def _sides(self) -> list[Split]:
+        """Returns the splits among this view's steps."""

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import numbers
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from dataset_serialization._errors import parsing
 from dataset_serialization._rows.table import Table
-from dataset_serialization._store import sampling, selection, stored
+from dataset_serialization._store import arguments, sampling, stored
 from dataset_serialization._store.source import Entry
 from dataset_serialization._store.stored import Facts, Stored
 
@@ -51,7 +52,7 @@ def from_stored(step: Stored) -> Split | None:
         return None
     fields, _ = stored.unpack(step.graph, step.data)
     with parsing("a pinned split"):
-        fraction, seed = selection.split_arguments(fields["fraction"], fields["seed"], "examples")
+        fraction, seed = checked_arguments(fields["fraction"], fields["seed"], "examples")
         return Split(fraction, seed, int(fields["depth"]), bool(fields["is_test"]))
 
 
@@ -68,3 +69,13 @@ def counts(entries: Iterable[Entry], sides: Sequence[Split], count_by_reading: C
         else:
             found[client_id] = size_after(sides, facts.cardinality)
     return found
+
+
+def checked_arguments(test_fraction: float, seed: int, by: str) -> tuple[float, int]:
+    if by not in ("examples", "clients"):
+        raise (ValueError if isinstance(by, str) else TypeError)(f"by must be 'examples' or 'clients', not {by!r}.")
+    if isinstance(test_fraction, bool) or not isinstance(test_fraction, numbers.Real):
+        raise TypeError(f"test_fraction must be a number, not {test_fraction!r:.100}.")
+    if not 0 <= float(test_fraction) <= 1:
+        raise ValueError(f"test_fraction must be from 0 to 1, not {test_fraction}.")
+    return float(test_fraction), arguments.integer(seed, "seed")

@@ -6,7 +6,7 @@ from absl.testing import absltest, parameterized
 from scipy import stats
 
 from dataset_serialization import partitioners
-from dataset_serialization._store.partitioning import gamma
+from dataset_serialization._store import sampling
 from tests.store.support import StoreTestCase, contents
 
 LABELS = np.arange(2000) % 10
@@ -28,7 +28,7 @@ class StatisticsTest(parameterized.TestCase):
 
     @parameterized.parameters(0.05, 1, 30)
     def test_shares_have_the_dirichlets_marginal(self, alpha):
-        shares = gamma.dirichlet("test", alpha, 5000, 4)
+        shares = sampling.dirichlet("test", alpha, 5000, 4)
         self.assertGreater(stats.kstest(shares[:, 0], stats.beta(alpha, 3 * alpha).cdf).pvalue, 0.01)
 
     def test_each_class_has_a_draw_of_its_own(self):

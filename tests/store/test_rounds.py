@@ -20,7 +20,7 @@ from dataset_serialization import (
     publish_store,
 )
 from dataset_serialization._cli import stores
-from dataset_serialization._store import file_digests, sampling
+from dataset_serialization._store import pin_conditions, sampling
 from dataset_serialization._store.datasets import seeding, templates
 from dataset_serialization._store.sqlite.store import SqliteStore
 from tests.store.support import AWKWARD_IDS, StoreTestCase, contents, documented_sample, noise, numbers, sql, values
@@ -282,7 +282,7 @@ class OutsideFilesTest(StoreTestCase):
         with mock.patch.object(_files, "read_chunks", wraps=_files.read_chunks) as read:
             self.store.pin_round(1, ["a", "b"])
             self.store.pin_round(2, ["b"])
-            file_digests._sha256.cache_clear()  # As in another process.
+            pin_conditions._sha256.cache_clear()  # As in another process.
             self.store.round(1)
             self.assertEqual(read.call_count, 1)
             os.utime(self.lines, (1, 1))

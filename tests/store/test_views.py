@@ -24,7 +24,7 @@ from dataset_serialization import (
 )
 from dataset_serialization._cli import stores
 from dataset_serialization._graph.loading import binding
-from dataset_serialization._store.datasets import pinning, preprocessing, streaming
+from dataset_serialization._store.datasets import pinning, streaming, tracing
 from tests.store.processes import Child
 from tests.store.support import StoreTestCase, contents, numbers, sql, values
 
@@ -297,12 +297,12 @@ class CohortTest(ViewTestCase):
 
     def test_a_stream_lives_as_long_as_its_iterator(self):
         gc.collect()
-        before, iterator = len(streaming._waiting), iter(self.store.stream(0, ["c"]))
+        before, iterator = len(streaming._clients_by_key), iter(self.store.stream(0, ["c"]))
         gc.collect()
         self.assertEqual(values(iterator), [(0, 200)])
         del iterator
         gc.collect()
-        self.assertLen(streaming._waiting, before)
+        self.assertLen(streaming._clients_by_key, before)
 
     def test_pooled(self):
         view = self.store.preprocess(with_seeded_filter)
@@ -441,7 +441,7 @@ class ReadFromTest(StoreTestCase):
         store = self.open()
         store["a"] = D.from_tensors("private")
         # Tracing copies a table's contents. A graph from elsewhere can still hold the op that reads the file.
-        with mock.patch.multiple(preprocessing, _fill_tables=mock.DEFAULT, _copy_resources=mock.DEFAULT):
+        with mock.patch.multiple(tracing, _fill_tables=mock.DEFAULT, _copy_resources=mock.DEFAULT):
             view = store.preprocess(looked_up)
         with mock.patch.object(pinning, "_conditions", return_value=None):
             view.pin_round(1, ["a"])

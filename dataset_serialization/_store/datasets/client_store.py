@@ -149,11 +149,6 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
         Raises:
             ValueError: a key is a client already, and `if_exists` is "error". Or `key_fn` is a partitioner, and the
                 store has numbered clients that are not among its ids; call `clear()` first.
-
-        Example:
-            >>> store.add_partitioned({"user": ["ann", "bo", "ann"], "stars": [5, 3, 4]}, "user")
-            >>> store.counts()
-            {'ann': 2, 'bo': 1}
         """
         partitioning.add(self._file(), pooled, key_fn, drop_key, if_exists, self._options, self._loader)
 
@@ -175,12 +170,6 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
             ValueError: the run has already pinned this round, an id is repeated, a client needs a `seed`, the datasets
                 of a mapping are not what would be pinned, or `check_files` is true and the files cannot be known.
             KeyError: an id is not in the store.
-
-        Example:
-            >>> store.pin_round(1, ["ann", "bo"])
-            >>> del store["ann"]
-            >>> list(store.round(1))
-            ['ann', 'bo']
         """
         checked_seed = None if seed is None else arguments.integer(seed, "seed")
         self._pin(round_number, client_ids, run, checked_seed, check_files)

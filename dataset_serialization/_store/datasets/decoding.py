@@ -1,5 +1,13 @@
-"""From a client's stored form to its pipeline. Each of the three forms is checked and audited as a blob is."""
+"""Decodes a client's bytes. A store holds a client in one of three forms, and `decode` tells them apart.
 
+    RowsClient    nothing but its elements, as a table
+    GraphClient   a graph that many clients share, and this client's own constants
+    BlobClient    a whole blob: a client with embedded files, a very large one, or one from version 1 of the store
+
+Each form gives a pipeline that has been checked and audited as a blob's is. `loading` makes the dataset from that.
+"""
+
+import abc
 import base64
 import dataclasses
 import functools
@@ -11,129 +19,172 @@ import tensorflow as tf
 from dataset_serialization import _reader
 from dataset_serialization._archive import file_members
 from dataset_serialization._archive.traits import NO_TRAITS, Traits
-from dataset_serialization._errors import CorruptDataError, SerializationError, parsing
-from dataset_serialization._graph.loading import binding
+from dataset_serialization._container.manifest import Manifest
+from dataset_serialization._errors import CorruptDataError, parsing
 from dataset_serialization._graph.model import arrays, row_sources
 from dataset_serialization._graph.model.pipeline import Library, Node, Pipeline, constant, make
 from dataset_serialization._graph.model.row_sources import RowSource
 from dataset_serialization._reader import Allow
 from dataset_serialization._rows import checking
+from dataset_serialization._rows.leaves import Leaf
 from dataset_serialization._rows.table import Table
 from dataset_serialization._store import stored, stored_rows
 from dataset_serialization._store.datasets import batches, graph_form
 from dataset_serialization._store.stored import Stored
 from dataset_serialization._store.stored_rows import RowsFormat
 from dataset_serialization._structure import codec
-from dataset_serialization._tensorflow import protos, runtime, variants
+from dataset_serialization._tensorflow import protos, variants
 
 
-def to_dataset(client: Stored, allow: Allow, stand_ins: bool = False) -> tf.data.Dataset:
-    """Returns the client's dataset as it was written, with no step and no seed."""
-    with runtime.on_host():
-        pipeline = to_pipeline(client, allow, stand_ins)
-        is_rows = stored_rows.of_graph(client.graph) is not None
-        guarded = pipeline if is_rows else _reader.audit_of(pipeline).guarded(allow)
-    return traits_of(client).give_to(bind(pipeline, guarded, client))
+def decode(form: Stored) -> "Client":
+    """Returns the client that the bytes hold. Its data is read, and its checksum checked, when it is first needed."""
+    if rows_format := stored_rows.of_graph(form.graph):
+        return RowsClient(form, rows_format)
+    return GraphClient(form) if form.graph else BlobClient(form)
 
 
-def bind(pipeline: Pipeline, guarded: Pipeline, client: Stored) -> tf.data.Dataset:
-    """Builds a client's dataset. Its bytes have matched their checksum by now, so a failure here is not damage."""
-    try:
-        return binding.bind(pipeline, guarded)
-    except tf.errors.OpError as error:
-        raise SerializationError(
-            f"TensorFlow {tf.__version__} cannot build its graph (the writer had {writer_of(client)}): {error.message}"
-        ) from error
+class Client(abc.ABC):
+    """A stored client in any form.
+
+    Attributes:
+        form: the bytes that it was decoded from.
+    """
+
+    def __init__(self, form: Stored) -> None:
+        self.form = form
+
+    @property
+    def header(self) -> dict[str, Any]:
+        """The header of the graph that it shares with other clients. A blob shares none, so its header is empty."""
+        return stored.open_graph(self.form.graph)[0] if self.form.graph else {}
+
+    @property
+    def writer(self) -> str:
+        """The TensorFlow that wrote it, for messages."""
+        return graph_form.writer_of(self.header)
+
+    def spec_document(self) -> Any:
+        """Returns the JSON of its element spec."""
+        header = self.header
+        if header["kind"] not in (stored.ROWS, stored.PIPELINE) or "element_spec" not in header:
+            raise CorruptDataError("The store is damaged: the graph is not a client's.")
+        return header["element_spec"]
+
+    def traits(self) -> Traits:
+        """Returns the attributes and the batch size that its dataset had."""
+        if not self.header.get("traits"):
+            return NO_TRAITS
+        return Traits.unpacked(stored.unpack(self.form.graph, self.form.data)[1][-1])
+
+    @abc.abstractmethod
+    def cardinality(self) -> int:
+        """Returns the cardinality that its own bytes state. Their checksum covers it, unlike the store's record."""
+
+    @abc.abstractmethod
+    def pipeline(self, allow: Allow, stand_ins: bool, unpack_files: bool = True) -> Pipeline:
+        """Returns a new, audited pipeline of the client as it was written.
+
+        Args:
+            allow: the load policy.
+            stand_ins: whether a class of the elements that is not loaded gets a stand-in.
+            unpack_files: whether to write embedded files to disk. A pipeline that will not run needs none.
+        """
 
 
-def traits_of(client: Stored) -> Traits:
-    if not client.graph:
-        return _reader.read_contents(client.data).traits()
-    if not stored.open_graph(client.graph)[0].get("traits"):
-        return NO_TRAITS
-    return Traits.unpacked(stored.unpack(client.graph, client.data)[1][-1])
+class RowsClient(Client):
+    """A client that is nothing but its elements. It holds no graph of the writer's, so there is nothing to audit."""
+
+    def __init__(self, form: Stored, rows_format: RowsFormat) -> None:
+        super().__init__(form)
+        self.format = rows_format
+        self._table: Table | None = None
+
+    def table(self) -> Table:
+        """Returns its rows, which are read and checked once."""
+        if self._table is None:
+            table, _ = self.format.read(self.form.data)
+            checking.check(self.format.leaves, table)
+            self._table = table
+        return self._table
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether its header says that the rows are recorded batches."""
+        return batches.FIELD in self.format.header
+
+    def has_misstated_batches(self) -> bool:
+        """Returns whether the header describes other batches than the rows are."""
+        return self.is_batched and batches.are_misstated(self.format, self.table())
+
+    def cardinality(self) -> int:
+        return self.table().count
+
+    def pipeline(self, allow: Allow, stand_ins: bool, unpack_files: bool = True) -> Pipeline:
+        return self.pipeline_of(self.table(), stand_ins, shows_batch_size=not self.has_misstated_batches())
+
+    def pipeline_of(self, table: Table, stand_ins: bool, shows_batch_size: bool) -> Pipeline:
+        """Returns a pipeline of some or all of its rows. With `shows_batch_size`, it batches as the header says."""
+        source = source_of(self.format.leaves, table)
+        if shows_batch_size:
+            source = dataclasses.replace(source, batches=batches.stated(self.format, table.count))
+        pipeline = rows_pipeline(self.format, source, constant(table.count, tf.int64))
+        pipeline.element_spec = codec.decode(self.format.element_spec, stand_ins=stand_ins)
+        return pipeline
 
 
-def to_pipeline(client: Stored, allow: Allow, stand_ins: bool, to_run: bool = True) -> Pipeline:
-    """Returns a pipeline that has passed the audit. Only `to_run` unpacks embedded files."""
-    if rows_format := stored_rows.of_graph(client.graph):
-        table = table_of(rows_format, client)
-        return rows_pipeline(rows_format, table, stand_ins, not batches.are_misstated(rows_format, table))
-    if client.graph:
-        pipeline, _ = graph_form.read(client)
-        pipeline.element_spec = codec.decode(spec_document(client), stand_ins=stand_ins)
-        _reader.approve(pipeline, allow, writer_of(client))
-        files = pipeline.outside_files
-    else:
-        contents = _reader.read_contents(client.data, stand_ins=stand_ins)
-        _reader.load(contents, allow, unpack=to_run)
-        pipeline, files = contents.pipeline, contents.manifest.outside_files
-    file_members.warn_about_outside(files)
-    return pipeline
+class GraphClient(Client):
+    """A client that is a shared graph and its own constants. `graph_form` has the encoding."""
+
+    def cardinality(self) -> int:
+        with parsing("the stored data"):
+            return stored.unpack(self.form.graph, self.form.data)[0]["cardinality"]
+
+    def pipeline(self, allow: Allow, stand_ins: bool, unpack_files: bool = True) -> Pipeline:
+        pipeline = graph_form.read(self.form)
+        pipeline.element_spec = codec.decode(self.spec_document(), stand_ins=stand_ins)
+        _reader.approve(pipeline, allow, self.writer)
+        file_members.warn_about_outside(pipeline.outside_files)
+        return pipeline
 
 
-def spec_document(client: Stored) -> Any:
-    if not client.graph:
-        return _reader.read_manifest(client.data).element_spec
-    header = stored.open_graph(client.graph)[0]
-    if header["kind"] not in (stored.ROWS, stored.PIPELINE) or "element_spec" not in header:
-        raise CorruptDataError("The store is damaged: the graph is not a client's.")
-    return header["element_spec"]
+class BlobClient(Client):
+    """A client that is a whole blob, as `serialize_dataset` writes one."""
+
+    @functools.cached_property
+    def _manifest(self) -> Manifest:
+        return _reader.read_manifest(self.form.data)
+
+    def spec_document(self) -> Any:
+        return self._manifest.element_spec
+
+    def traits(self) -> Traits:
+        return _reader.read_contents(self.form.data).traits()
+
+    def cardinality(self) -> int:
+        return self._manifest.cardinality
+
+    def pipeline(self, allow: Allow, stand_ins: bool, unpack_files: bool = True) -> Pipeline:
+        contents = _reader.read_contents(self.form.data, stand_ins=stand_ins)
+        _reader.load(contents, allow, unpack=unpack_files)
+        file_members.warn_about_outside(contents.manifest.outside_files)
+        return contents.pipeline
 
 
-def recorded_cardinality(client: Stored) -> int:
-    """Returns the cardinality that the client's own bytes state, which their checksum covers."""
-    if rows_format := stored_rows.of_graph(client.graph):
-        return rows_format.read(client.data)[0].count
-    if not client.graph:
-        return _reader.read_manifest(client.data).cardinality
-    with parsing("the stored data"):
-        return stored.unpack(client.graph, client.data)[0]["cardinality"]
+def source_of(leaves: Sequence[Leaf], table: Table) -> RowSource:
+    """Returns a source whose constants hold a copy of the table."""
+    source = RowSource.of_table(leaves, table)
+    # As tensors, so that the dataset does not also keep the bytes that they were copied from.
+    return RowSource(source.leaves, source.layout, [Node("Const", value=node.tensor()) for node in source.constants])
 
 
-def writer_of(client: Stored) -> str:
-    header = stored.open_graph(client.graph)[0] if client.graph else {}
-    return f"TensorFlow {header.get('tensorflow', 'of an unknown version')}"
-
-
-def table_of(rows_format: RowsFormat, client: Stored) -> Table:
-    table, _ = rows_format.read(client.data)
-    checking.check(rows_format.leaves, table)
-    return table
-
-
-def rows_pipeline(rows_format: RowsFormat, table: Table, stand_ins: bool, shows_batch_size: bool) -> Pipeline:
-    """Returns a pipeline of the table's rows. With `shows_batch_size`, it batches them again as the header says."""
-    source = _source(rows_format.leaves, table)
-    if shows_batch_size:
-        source = dataclasses.replace(source, batches=batches.stated(rows_format, table.count))
-    pipeline = pipeline_over(rows_format, source, constant(table.count, tf.int64))
-    pipeline.element_spec = codec.decode(rows_format.element_spec, stand_ins=stand_ins)
-    return pipeline
-
-
-def pipeline_over(rows_format: RowsFormat, source: RowSource, count: Node) -> Pipeline:
-    """The source's arrays and the count of its rows need not be constants."""
+def rows_pipeline(rows_format: RowsFormat, source: RowSource, count: Node) -> Pipeline:
+    """Returns a pipeline that yields the source's `count` rows. A template passes placeholders for both."""
     library, numbers = Library(), row_sources.numbers(0, 0)
     numbers.set_input("stop", count)
     root = source.to_stage(library) if source.is_stacked else source.look_up(numbers, library)
     if options := _checked_options(rows_format):
         root = make("OptionsDataset", [root], serialized_options=options, **variants.structure(source.flat_specs))
     return Pipeline(root, library, codec.decode(rows_format.element_spec, stand_ins=True))
-
-
-def of_table(table: Table, element_spec: Any, seen_as: Any = None) -> tf.data.Dataset:
-    """Returns a dataset of the rows. `seen_as` is another spec with the same flat tensors."""
-    library = Library()
-    root = _source(arrays.leaves_of(element_spec), table).to_stage(library)
-    pipeline = Pipeline(root, library, element_spec if seen_as is None else seen_as)
-    return binding.bind(pipeline, pipeline)
-
-
-def _source(leaves: Sequence[Any], table: Table) -> RowSource:
-    source = RowSource.of_table(leaves, table)
-    # As tensors, so that the dataset does not also keep the bytes that they were copied from.
-    return RowSource(source.leaves, source.layout, [Node("Const", value=node.tensor()) for node in source.constants])
 
 
 @functools.lru_cache(maxsize=16)
@@ -145,3 +196,13 @@ def _checked_options(rows_format: RowsFormat) -> bytes:
         options = base64.b64decode(rows_format.header.get("options", ""))
         protos.DatasetOptions.FromString(options)
     return options
+
+
+def to_pipeline(form: Stored, allow: Allow, stand_ins: bool, to_run: bool = True) -> Pipeline:
+    """Returns the audited pipeline of a client's bytes."""
+    return decode(form).pipeline(allow, stand_ins, to_run)
+
+
+def traits_of(form: Stored) -> Traits:
+    """Returns the traits of a client's bytes."""
+    return decode(form).traits()

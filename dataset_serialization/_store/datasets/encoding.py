@@ -9,16 +9,23 @@ from dataset_serialization import _writer
 from dataset_serialization._archive import traits
 from dataset_serialization._archive.traits import Traits
 from dataset_serialization._graph.analysis import randomness
-from dataset_serialization._graph.model import arrays
-from dataset_serialization._graph.model.pipeline import Pipeline
+from dataset_serialization._graph.capture import from_stages
+from dataset_serialization._graph.model import arrays, row_sources
+from dataset_serialization._graph.model.pipeline import Node, Pipeline
+from dataset_serialization._graph.model.row_sources import Batches, RowSource
+from dataset_serialization._graph.recording import plain_rows
 from dataset_serialization._options import WriterOptions
+from dataset_serialization._rows.leaves import Leaf
+from dataset_serialization._rows.table import Table
 from dataset_serialization._store import arguments, stored, stored_rows
-from dataset_serialization._store.datasets import batches, decoding, graph_form, plain_rows
+from dataset_serialization._store.datasets import batches, decoding, graph_form, loading
 from dataset_serialization._store.sqlite.store import SqliteStore, Writer
 from dataset_serialization._store.stored import Facts, Stored
 from dataset_serialization._structure import codec
 from dataset_serialization._structure.coercion import coerce_dataset_elements
 from dataset_serialization._tensorflow import datasets, runtime
+
+_RECORD_ALL = WriterOptions(None, record="all", max_recorded_elements=None)
 
 
 class Encoded(NamedTuple):
@@ -62,7 +69,8 @@ def refit(encoded: Encoded, shared: Any, options: WriterOptions) -> Stored:
     """Returns a client that this user's own worker wrote, in the spec whose JSON is `shared`."""
     if shared == encoded.spec_document:
         return encoded.client
-    return encode(fit(decoding.to_dataset(encoded.client, allow=None), shared), options).client
+    dataset = loading.as_written(decoding.decode(encoded.client), allow=None)
+    return encode(fit(dataset, shared), options).client
 
 
 def fit(dataset: tf.data.Dataset, shared: Any, first_spec: Any = None) -> tf.data.Dataset:
@@ -95,7 +103,7 @@ def of_pipeline(
     """Takes a pipeline that means the same in any process."""
     attributes = own.packed()
     marks: dict[str, Any] = {"traits": True} if attributes else {}
-    if rows := plain_rows.of_pipeline(pipeline):
+    if rows := _plain_rows_of(pipeline):
         header = {"options": base64.b64encode(rows.options).decode()} if rows.options else {}
         if rows.batches:
             marks[batches.FIELD] = batches.to_field(rows.batches, rows.table.count)
@@ -117,3 +125,48 @@ def of_pipeline(
             )
             return Stored(graph, stored_rows.within_limit(chunks, options, len(graph)), facts)
     return Stored(b"", _writer.archive(pipeline, spec_document, cardinality, options, own).chunks, facts)
+
+
+class _PlainRows(NamedTuple):
+    """Attributes: options: the dataset's `tf.data.Options`, as a message."""
+
+    table: Table
+    options: bytes = b""
+    batches: Batches | None = None
+
+
+def table_of(dataset: tf.data.Dataset) -> Table:
+    """Makes one pass, unless the elements are at hand."""
+    rows = None if datasets.overrides_iteration(dataset) else _plain_rows_of(from_stages.capture(dataset))
+    rows = rows or _plain_rows_of(_writer.prepare(dataset, _RECORD_ALL)[0])
+    if rows is None:
+        raise TypeError(f"The elements {dataset.element_spec} hold no tensor.")
+    return rows.table
+
+
+def _plain_rows_of(pipeline: Pipeline) -> _PlainRows | None:
+    stage, options = pipeline.root, b""
+    while stage.op == "OptionsDataset" and not stage.controls:
+        options = stage.attr("serialized_options").s + options  # Messages merge, as the stages' options do.
+        stage = stage.inputs[0]
+    table = None if stage.controls else _table_of_stage(stage, arrays.leaves_of(pipeline.element_spec))
+    return None if table is None else _PlainRows(table, options, row_sources.batches_of(stage))
+
+
+def _table_of_stage(stage: Node, leaves: tuple[Leaf, ...]) -> Table | None:
+    if stage.op == "MapDataset":
+        source = RowSource.read_by(stage)
+        is_whole = source and row_sources.is_every_number(stage.inputs[0], source.count)
+        return source.table() if source and is_whole and _stored_alike(source.leaves, leaves) else None
+    # Those two attributes steer tf.distribute, and rows have no place for them.
+    if stage.op != "TensorSliceDataset" or stage.attr("is_files").b or stage.attr("replicate_on_split").b:
+        return None
+    return plain_rows.table_of_slices(stage, leaves)
+
+
+def _stored_alike(own: tuple[Leaf, ...], wanted: tuple[Leaf, ...]) -> bool:
+    """A store's spec may leave a size open that the client's has."""
+    return len(own) == len(wanted) and all(
+        (one.kind, one.dtype) == (other.kind, other.dtype) and _stored_alike(one.parts, other.parts)
+        for one, other in zip(own, wanted, strict=True)
+    )

@@ -114,8 +114,8 @@ def _variant_bytes(value: tf.Tensor) -> bytes:
     raise TooLargeError("A ragged, sparse or other composite constant is too large, or cannot be encoded.")
 
 
-def read(client: Stored, source: Node | None = None) -> tuple[Pipeline, list[memoryview]]:
-    """Returns an isolated pipeline that has no spec yet and is not audited, and the parts that it did not use."""
+def read(client: Stored, source: Node | None = None) -> Pipeline:
+    """Returns the pipeline that `write` stored. It has no element spec yet, and is not audited."""
     header, graph_parts = stored.open_graph(client.graph)
     own_header, own_parts = stored.unpack(client.graph, client.data)
     with parsing("the stored graph"):
@@ -130,7 +130,12 @@ def read(client: Stored, source: Node | None = None) -> tuple[Pipeline, list[mem
         pipeline = Pipeline(root, library, recorded=list(map(str, own_header.get("recorded", ()))))
         pipeline.outside_files = manifest.sizes_of_files(own_header.get("files", {}))
         isolation.isolate(pipeline)
-    return pipeline, list(own)
+    return pipeline
+
+
+def writer_of(header: dict[str, Any]) -> str:
+    """Returns the name of the TensorFlow that wrote a graph, for messages."""
+    return f"TensorFlow {header.get('tensorflow', 'of an unknown version')}"
 
 
 def _constant(entry: Any, parts: Iterator[memoryview]) -> Node:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from dataset_serialization._progress import progress
 from dataset_serialization._rows.strings import Strings
 from dataset_serialization._rows.table import Stacked
-from dataset_serialization._store.datasets import decoding, pooled
+from dataset_serialization._store.datasets import pooled
 from dataset_serialization._store.datasets.pooled import Field, Pooled
 from dataset_serialization._structure import containers
 from dataset_serialization._tensorflow import datasets, specs, variants
@@ -96,7 +96,7 @@ class Reader:
             yield from _column_batches(examples, self.field, self.what)
             return
         flat_spec = tuple(specs.flat_tensor_specs(self._spec))
-        elements = decoding.of_table(examples.table, self._spec, flat_spec)
+        elements = pooled.to_dataset(examples.table, self._spec, flat_spec)
         if self._traced is not None:
             yield from _mapped(elements, self._traced).batch(_AT_ONCE).as_numpy_iterator()
             return

@@ -14,7 +14,8 @@ from dataset_serialization._options import DEFAULT_MAX_ELEMENTS, Policy
 from dataset_serialization._progress import progress
 from dataset_serialization._rows import leaves as leaf_kinds
 from dataset_serialization._rows.strings import Strings
-from dataset_serialization._store import arguments, stored_rows
+from dataset_serialization._store import arguments
+from dataset_serialization._store.datasets import decoding
 from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._store.source import ClientSource
 from dataset_serialization._store.stored import Stored
@@ -64,14 +65,14 @@ def _position_of(field: str, leaves: dict[str, tf.TypeSpec]) -> int:
     return list(leaves).index(field)
 
 
-def _values(client_id: str, client: Stored, position: int, column: int, policy: Policy) -> Iterator[Any]:
+def _values(client_id: str, form: Stored, position: int, column: int, policy: Policy) -> Iterator[Any]:
     """Returns the client's labels. A client that is more than its rows is run, under the policy."""
-    if rows_format := stored_rows.of_graph(client.graph):
+    if isinstance(client := decoding.decode(form), decoding.RowsClient):
         with arguments.naming(client_id):
-            labels: Any = rows_format.read(client.data)[0].columns[column]
+            labels: Any = client.table().columns[column]
         values = labels.values
         return _listed(values.to_numpy() if isinstance(values, Strings) else values)
-    dataset = Loader(policy, stand_ins=True).load(client_id, client)
+    dataset = Loader(policy, stand_ins=True).load(client_id, form)
     if dataset.cardinality() != tf.data.INFINITE_CARDINALITY:
         with arguments.naming(client_id):
             batches = [specs.flatten(element)[position].numpy() for element in dataset.take(DEFAULT_MAX_ELEMENTS)]

@@ -1,4 +1,10 @@
-"""`Loader`: takes a client through a view's splits and preprocessing, under a seed."""
+"""The one way from a stored client to a dataset.
+
+    bytes --decoding.decode--> client --add the view's steps--> pipeline --instantiation.instantiate--> dataset
+
+`templates` is a cache of the last two arrows. Clients of rows differ only in their data, so one function that takes the
+data as arguments serves them all.
+"""
 
 import dataclasses
 import functools
@@ -8,20 +14,17 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from dataset_serialization import _reader
 from dataset_serialization._errors import SerializationError
-from dataset_serialization._graph.analysis import file_names
 from dataset_serialization._graph.loading import binding
-from dataset_serialization._graph.model import restored
 from dataset_serialization._graph.model.pipeline import Node, Pipeline, constant
 from dataset_serialization._reader import Allow
 from dataset_serialization._rows.table import Table
-from dataset_serialization._store import arguments, stored, stored_rows
-from dataset_serialization._store.datasets import batches, decoding, empty_shuffles, seeding, splitting, templates
+from dataset_serialization._store import arguments, stored
+from dataset_serialization._store.datasets import decoding, instantiation, seeding, splitting, templates
+from dataset_serialization._store.datasets.decoding import Client, RowsClient
 from dataset_serialization._store.datasets.preprocessing import Preprocessing, Step
 from dataset_serialization._store.splits import Split
 from dataset_serialization._store.stored import Stored
-from dataset_serialization._store.stored_rows import RowsFormat
 from dataset_serialization._structure import codec
 from dataset_serialization._structure.coercion import coerce_dataset_elements
 from dataset_serialization._tensorflow import runtime
@@ -56,6 +59,7 @@ class Loader:
     Attributes:
         allow: what the stored graphs may do. A function that the caller gave to `preprocess` needs no grant.
         own_spec: the containers that the reader asked for, if any. A preprocessing has them built in.
+        steps: the view's splits and preprocessing, in order.
         stand_ins: whether a class of the elements that is not loaded gets a stand-in.
         seed_rules: the version of the rules by which a seed decides values.
         believes_batches: whether to batch rows again as their header says even where that is untrue of them. A round
@@ -73,56 +77,79 @@ class Loader:
     def last_preprocessing(self) -> Preprocessing | None:
         return next((step for step in reversed(self.steps) if isinstance(step, Preprocessing)), None)
 
-    def load(self, client_id: str, client: Stored, seed: int | None = None) -> tf.data.Dataset:
+    def load(self, client_id: str, form: Stored, seed: int | None = None) -> tf.data.Dataset:
         """Returns the client's dataset after the steps. Any error names the client."""
         with arguments.naming(client_id):
-            dataset = self._dataset(client_id, client, seed)
-            dataset = coerce_dataset_elements(dataset, self.own_spec) if self._coerces else dataset
-            # As after any stage, the attributes are gone after a step: `file_paths` would not fit a split.
-            dataset = dataset if self.steps else decoding.traits_of(client).give_to(dataset)
-        _origins[dataset] = self.origin(client_id, client, seed)
+            dataset = self.dataset(client_id, decoding.decode(form), seed)
+        _origins[dataset] = self.origin(client_id, form, seed)
         return dataset
 
-    def origin(self, client_id: str, client: Stored, seed: int | None) -> Origin:
+    def origin(self, client_id: str, form: Stored, seed: int | None) -> Origin:
         """Returns what `origin_of` says of the dataset that `load` returns for these arguments."""
-        return Origin(client_id, stored.checksum(client), self.steps, None if seed is None else (seed, self.seed_rules))
+        return Origin(client_id, stored.checksum(form), self.steps, None if seed is None else (seed, self.seed_rules))
 
-    def shared_variant(self, client_id: str, client: Stored, seed: int | None) -> tf.Tensor | None:
-        """Returns the variant of what `load` does, if one iterator can run any number of such clients."""
-        with arguments.naming(client_id), runtime.on_host():
-            call = None if self._coerces else self._call(client_id, client, seed)
+    def dataset(self, client_id: str, client: Client, seed: int | None) -> tf.data.Dataset:
+        """Returns a decoded client's dataset, in the reader's containers. The caller names the client in errors."""
+        dataset = self.restored(client_id, client, seed)
+        if self._coerces:
+            dataset = coerce_dataset_elements(dataset, self.own_spec)
+        # As after any stage, the attributes are gone after a step: `file_paths` would not fit a split.
+        return dataset if self.steps else client.traits().give_to(dataset)
+
+    def restored(self, client_id: str, client: Client, seed: int | None) -> tf.data.Dataset:
+        """Builds the client's `RestoredDataset`, from a template if one fits it."""
+        is_eager, last = tf.executing_eagerly(), self.last_preprocessing
+        with runtime.on_host():
+            if is_eager and (call := self._template_call(client_id, client, seed)):
+                document = client.spec_document()
+                spec = last.element_spec if last else codec.decode(document, stand_ins=self._takes_stand_ins)
+                return call.dataset(spec)
+            pipeline, trusted = self._with_steps(client_id, client)
+        try:
+            return self._instantiate(pipeline, trusted, seed)
+        except tf.errors.OpError as error:
+            if last:  # The likely cause is the user's function, so the error stays as TensorFlow raised it.
+                raise
+            # The bytes have matched their checksum by now, so this is not damage.
+            raise SerializationError(
+                f"TensorFlow {tf.__version__} cannot build its graph (the writer had {client.writer}): {error.message}"
+            ) from error
+
+    def template_variant(self, client_id: str, client: Client, seed: int | None) -> tf.Tensor | None:
+        """Returns the variant tensor of `dataset` with no Python object around it, or None if no template fits."""
+        with runtime.on_host():
+            call = None if self._coerces else self._template_call(client_id, client, seed)
             return call and call.variant()
 
-    def built_pipeline(self, client_id: str, client: Stored, seed: int | None) -> Pipeline:
-        """Builds the dataset, so that it raises whatever `load` would, and returns the pipeline that would run."""
-        with arguments.naming(client_id):
-            return restored.pipeline_of(self._dataset(client_id, client, seed))
-
-    def pipeline(self, client_id: str, client: Stored) -> Pipeline:
+    def pipeline(self, client_id: str, client: Client) -> Pipeline:
         """Returns the client's audited pipeline after the steps, with no seed."""
         with runtime.on_host():
-            pipeline, own_nodes = self._joined(client_id, client)
-            self._guarded(pipeline, own_nodes)
+            pipeline, trusted = self._with_steps(client_id, client)
+            instantiation.guarded(pipeline, self.allow, trusted)
         return pipeline
 
-    def self_contained_graph(self, client_id: str, client: Stored) -> bytes:
+    def self_contained_graph(self, client_id: str, form: Stored) -> bytes:
         """Returns the audited graph with every tensor in it, as `DatasetFromGraph` takes it."""
         if any(isinstance(step, Preprocessing) and step.python_stage for step in self.steps):
             raise SerializationError(
                 "Its preprocessing calls Python. Give that stage to ClientData.preprocess instead."
             )
         with runtime.on_host():
-            pipeline, own_nodes = self._joined(client_id, client)
+            pipeline, trusted = self._with_steps(client_id, decoding.decode(form))
             if pipeline.embedded:
                 raise SerializationError('One graph cannot hold embedded files. Write it with record="all" instead.')
-            return binding.self_contained(self._runnable(self._guarded(pipeline, own_nodes), None))
+            pipeline = instantiation.guarded(pipeline, self.allow, trusted)
+            pipeline = instantiation.rewritten(pipeline, None, self.seed_rules, bool(self.last_preprocessing))
+            return binding.self_contained(pipeline)
 
     @property
     def _coerces(self) -> bool:
+        """Whether the reader's containers are still to be applied. A preprocessing has them built in."""
         return self.own_spec is not None and self.last_preprocessing is None
 
     @property
     def _takes_stand_ins(self) -> bool:
+        """Whether the stored classes may be missing, as they may if the reader never sees them."""
         return self.stand_ins or self.own_spec is not None or self.last_preprocessing is not None
 
     @functools.cached_property
@@ -130,83 +157,63 @@ class Loader:
         """The splits before any preprocessing. They index a stored table directly."""
         return list(itertools.takewhile(lambda step: isinstance(step, Split), self.steps))
 
-    def _dataset(self, client_id: str, client: Stored, seed: int | None) -> Any:
-        """Returns a `RestoredDataset`: from a template where there is one, and otherwise from the whole pipeline."""
-        is_eager, last = tf.executing_eagerly(), self.last_preprocessing
-        with runtime.on_host():
-            if is_eager and (call := self._call(client_id, client, seed)):
-                document = decoding.spec_document(client)
-                return call.dataset(
-                    last.element_spec if last else codec.decode(document, stand_ins=self._takes_stand_ins)
-                )
-            joined, own_nodes = self._joined(client_id, client)
-            checked = self._guarded(joined, own_nodes)
-            pipeline = self._runnable(joined, seed)
-            guarded = pipeline if checked is joined else self._runnable(checked, seed)
-        # With preprocessing, the likely cause of an error is the user's function, so it stays as TensorFlow raised it.
-        return binding.bind(pipeline, guarded) if last else decoding.bind(pipeline, guarded, client)
+    def _instantiate(self, pipeline: Pipeline, trusted: set[Node], seed: int | None) -> tf.data.Dataset:
+        is_preprocessed = self.last_preprocessing is not None
+        return instantiation.instantiate(pipeline, self.allow, trusted, seed, self.seed_rules, is_preprocessed)
 
-    def _runnable(self, pipeline: Pipeline, seed: int | None) -> Pipeline:
-        """Applies the last rewrites. With no seed, it changes `pipeline` itself."""
-        if seed is not None:
-            pipeline = seeding.with_seed(pipeline, seed, self.seed_rules)
-        if self.last_preprocessing:
-            empty_shuffles.allow(pipeline)
-        return pipeline
-
-    def _call(self, client_id: str, client: Stored, seed: int | None) -> templates.Call | None:
+    def _template_call(self, client_id: str, client: Client, seed: int | None) -> templates.Call | None:
         """Returns the client as a call of a template, or None if it cannot share one with other clients."""
-        rows_format, depth = stored_rows.of_graph(client.graph), len(self._first_splits)
+        depth = len(self._first_splits)
         steps = [step for step in self.steps[depth:] if isinstance(step, Preprocessing)]
-        if rows_format is None or batches.FIELD in rows_format.header or depth + len(steps) < len(self.steps):
+        has_later_split = depth + len(steps) < len(self.steps)
+        if not isinstance(client, RowsClient) or client.is_batched or has_later_split:
             return None
         self._check_steps_fit(client)
         graphs = tuple(step.graph(self.allow, depth + index) for index, step in enumerate(steps))
-        table = self._table(client_id, client, rows_format)
-        return templates.call_for(rows_format, table, graphs, client_id, seed, self.seed_rules)
+        table = self._after_first_splits(client_id, client)
+        return templates.call_for(client.format, table, graphs, client_id, seed, self.seed_rules)
 
-    def _table(self, client_id: str, client: Stored, rows_format: RowsFormat) -> Table:
-        table = decoding.table_of(rows_format, client)
+    def _after_first_splits(self, client_id: str, client: RowsClient) -> Table:
+        """Returns the client's rows that the splits before any preprocessing keep."""
+        table = client.table()
         for side in self._first_splits:
             table = side.apply(client_id, table)
         return table
 
-    def _joined(self, client_id: str, client: Stored) -> tuple[Pipeline, set[Node]]:
+    def _with_steps(self, client_id: str, client: Client) -> tuple[Pipeline, set[Node]]:
         """Returns the client's pipeline followed by the steps, and those of its nodes that are the caller's own."""
-        if rows_format := stored_rows.of_graph(client.graph):
-            table, done = self._table(client_id, client, rows_format), len(self._first_splits)
-            shows_batch_size = not done and (self.believes_batches or not batches.are_misstated(rows_format, table))
-            pipeline = decoding.rows_pipeline(rows_format, table, self._takes_stand_ins, shows_batch_size)
+        if isinstance(client, RowsClient):
+            table, done = self._after_first_splits(client_id, client), len(self._first_splits)
+            shows_batch_size = not done and (self.believes_batches or not client.has_misstated_batches())
+            pipeline = client.pipeline_of(table, self._takes_stand_ins, shows_batch_size)
         else:
-            pipeline, done = decoding.to_pipeline(client, self.allow, self._takes_stand_ins), 0
+            pipeline, done = client.pipeline(self.allow, self._takes_stand_ins), 0
         self._check_steps_fit(client)
-        own_nodes: set[Node] = set()
+        trusted: set[Node] = set()
         for depth, step in enumerate(self.steps[done:], done):
             if isinstance(step, Split):
                 splitting.check_order_is_fixed(pipeline)
-                splitting.keep(pipeline, step.keeps(client_id, self._count(pipeline, own_nodes)))
+                splitting.keep(pipeline, step.keeps(client_id, self._count(pipeline, trusted)))
             else:
                 own_seed = constant(seeding.own_seed(client_id), tf.int64)
                 added = step.graph(self.allow, depth).append_to(pipeline, own_seed)
-                own_nodes.update(added if step.is_own else ())
+                trusted.update(added if step.is_own else ())
                 pipeline.element_spec = step.element_spec
-        return pipeline, own_nodes
+        return pipeline, trusted
 
-    def _count(self, pipeline: Pipeline, own_nodes: set[Node]) -> int:
+    def _count(self, pipeline: Pipeline, trusted: set[Node]) -> int:
         """Returns the number of the pipeline's elements. It runs a copy, since counting may change variables."""
-        copy = pipeline.clone()
-        own_copies = {twin for node, twin in zip(pipeline.nodes(), copy.nodes(), strict=True) if node in own_nodes}
-        copy = self._runnable(copy, None)
-        return splitting.count(copy, binding.bind(copy, self._guarded(copy, own_copies)))
+        clone = pipeline.clone()
+        trusted_copies = {copy for node, copy in zip(pipeline.nodes(), clone.nodes(), strict=True) if node in trusted}
+        return splitting.count(clone, self._instantiate(clone, trusted_copies, None))
 
-    def _check_steps_fit(self, client: Stored) -> None:
+    def _check_steps_fit(self, client: Client) -> None:
+        """Raises `ValueError` unless each preprocessing gets the elements that it was traced for."""
         steps = [step for step in self.steps if isinstance(step, Preprocessing)]
         for before, step in zip([None, *steps], steps, strict=False):
-            step.check_takes(before.spec_document if before else decoding.spec_document(client))
+            step.check_takes(before.spec_document if before else client.spec_document())
 
-    def _guarded(self, pipeline: Pipeline, own_nodes: set[Node]) -> Pipeline:
-        """Audits the files that the pipeline opens, and returns it with the policy's checks.
 
-        Each part has passed the audit alone, but only the whole shows which names reach the ops that open files.
-        """
-        return _reader.approve_joined(pipeline, self.allow, own_nodes) if file_names.opens_files(pipeline) else pipeline
+def as_written(client: Client, allow: Allow, stand_ins: bool = False) -> tf.data.Dataset:
+    """Returns the client's dataset with no step and no seed. Only those depend on a client's id, so it takes none."""
+    return Loader(allow, stand_ins=stand_ins).dataset("", client, None)

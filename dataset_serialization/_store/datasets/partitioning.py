@@ -17,7 +17,7 @@ from dataset_serialization._rows import strings, writing
 from dataset_serialization._rows import table as tables
 from dataset_serialization._rows.table import Table
 from dataset_serialization._store import arguments, stored_rows
-from dataset_serialization._store.datasets import batches, decoding, encoding, keys, pooled, splitting
+from dataset_serialization._store.datasets import batches, decoding, encoding, keys, loading, pooled, splitting
 from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._store.datasets.pooled import Pooled
 from dataset_serialization._store.partitioning.schemes import Partitioner
@@ -28,6 +28,7 @@ from dataset_serialization._structure import codec, coercion
 from dataset_serialization._tensorflow import datasets, runtime, specs
 
 _GATHERED_BYTES = 2**22
+_CHOICES = 'Pass if_exists="replace" to replace them, or "append" to add to them.'
 
 
 def add(
@@ -72,9 +73,6 @@ def add(
 
         if client_ids:
             store.atomically(write)
-
-
-_CHOICES = 'Pass if_exists="replace" to replace them, or "append" to add to them.'
 
 
 def _check_replaces_whole_partition(store: SqliteStore, client_ids: list[str]) -> None:
@@ -134,7 +132,7 @@ def _fitted(store: SqliteStore, writer: Writer, examples: Pooled, own_spec: Any)
     """Returns the rows in the store's spec, which they set if it has none."""
     spec, table, shared = examples.element_spec, examples.table, store.spec_document()
     if codec.encode(spec) != shared and (shared is not None or own_spec is not None):
-        target = encoding.fit(decoding.of_table(table[0:0], spec), shared, own_spec).element_spec
+        target = encoding.fit(pooled.to_dataset(table[0:0], spec), shared, own_spec).element_spec
         picks = coercion.leaf_order(spec, target)
         columns = iter(table.columns)
         groups = [[next(columns) for _ in leaf_kinds.fields(arrays.leaves_of(leaf))] for leaf in specs.flatten(spec)]
@@ -168,17 +166,18 @@ def _forget_pages(table: Table) -> None:
             mapped.forget(0, len(mapped))
 
 
-def _appended(client: Stored, rows: Table, rows_format: RowsFormat, options: WriterOptions, loader: Loader) -> Stored:
+def _appended(form: Stored, rows: Table, rows_format: RowsFormat, options: WriterOptions, loader: Loader) -> Stored:
     """Returns the client with `rows` after its own elements. It keeps its attributes."""
-    own_format, traits = stored_rows.of_graph(client.graph), decoding.traits_of(client)
-    if own_format is not None and own_format.leaves == rows_format.leaves:
-        return _with_more_rows(own_format, own_format.read(client.data)[0], rows, traits, options)
-    dataset = decoding.to_dataset(client, loader.allow, stand_ins=True)
-    is_infinite = client.facts.cardinality == tf.data.INFINITE_CARDINALITY
-    is_unknown = client.facts.cardinality == tf.data.UNKNOWN_CARDINALITY
+    client = decoding.decode(form)
+    traits = client.traits()
+    if isinstance(client, decoding.RowsClient) and client.format.leaves == rows_format.leaves:
+        return _with_more_rows(client.format, client.table(), rows, traits, options)
+    dataset = loading.as_written(client, loader.allow, stand_ins=True)
+    is_infinite = form.facts.cardinality == tf.data.INFINITE_CARDINALITY
+    is_unknown = form.facts.cardinality == tf.data.UNKNOWN_CARDINALITY
     if is_infinite or (is_unknown and splitting.repeats_for_ever(restored.pipeline_of(dataset))):
         raise ValueError("It is endless, so what is appended would never be read.")
-    longer = Traits(traits.attributes).give_to(dataset.concatenate(decoding.of_table(rows, dataset.element_spec)))
+    longer = Traits(traits.attributes).give_to(dataset.concatenate(pooled.to_dataset(rows, dataset.element_spec)))
     return encoding.encode(longer, options, rows_format.element_spec).client
 
 

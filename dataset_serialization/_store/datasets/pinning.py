@@ -9,16 +9,16 @@ import tensorflow as tf
 from dataset_serialization._errors import SerializationError
 from dataset_serialization._graph.analysis import file_names
 from dataset_serialization._graph.loading import grants
+from dataset_serialization._graph.model import restored
 from dataset_serialization._reader import Allow
-from dataset_serialization._store import arguments, file_digests, opening, pin_conditions, sampling, stored_rows
-from dataset_serialization._store.datasets import batches, decoding, loading, preprocessing, repeatability, seeding
+from dataset_serialization._store import arguments, opening, pin_conditions, sampling
+from dataset_serialization._store.datasets import decoding, loading, preprocessing, repeatability, seeding
+from dataset_serialization._store.datasets.decoding import Client, RowsClient
 from dataset_serialization._store.datasets.loading import Loader
-from dataset_serialization._store.file_digests import Digests
-from dataset_serialization._store.pin_conditions import Conditions, NotReplayableError
+from dataset_serialization._store.pin_conditions import Conditions, Digests, NotReplayableError
 from dataset_serialization._store.selection import Selection
 from dataset_serialization._store.source import ClientSource, Entry, Pin
 from dataset_serialization._store.sqlite.store import Writer
-from dataset_serialization._store.stored import Stored
 from dataset_serialization._tensorflow import datasets
 
 PASS_THE_IDS = (
@@ -78,40 +78,41 @@ def _conditions(source: ClientSource, entries: Sequence[Entry], loader: Loader, 
     files: dict[str, dict[str, Digests]] = {}
     noted: set[str] = set()
     has_misstated_batches, trusting = False, dataclasses.replace(loader, allow=None)
-    for entry, client in source.fetch_each(entries):
+    for entry, form in source.fetch_each(entries):
         client_id = entry.client_id
-        paths = _examine(client_id, client, trusting if entry.key in request.own_clients else loader, request)
         with arguments.naming(client_id):
+            client = decoding.decode(form)
+            paths = _examine(client_id, client, trusting if entry.key in request.own_clients else loader, request)
             if digests := {path: _digests_of(path) for path in paths if path not in noted}:
                 files[client_id] = digests
                 noted.update(digests)
-            has_misstated_batches |= _has_misstated_batches(client)
+            has_misstated_batches |= isinstance(client, RowsClient) and client.has_misstated_batches()
+    # A pin without conditions is replayed as release 2 read it, which batched rows by a header that could be wrong.
     if request.seed is None and not files and not has_misstated_batches:
         return None
     return Conditions(None if request.seed is None else seeding.LATEST_RULES, files)
 
 
-def _examine(client_id: str, client: Stored, loader: Loader, request: Request) -> list[str]:
+def _examine(client_id: str, client: Client, loader: Loader, request: Request) -> list[str]:
     """Refuses now what `replay` would refuse or give otherwise. Returns the outside paths whose files to note."""
-    seed, opens_files = request.seed_of(client_id), client.facts.reads_outside_files
-    if seed is not None and (loader.steps or stored_rows.of_graph(client.graph) is None):
-        opens_files = file_names.opens_files(loader.built_pipeline(client_id, client, seed))
-    with arguments.naming(client_id):
-        if seed is None and (reason := repeatability.why_a_seed_is_needed(client)):
-            raise NotReplayableError(f'{reason}, so a replay would differ. Pass seed=, or write it with record="all".')
-        given = request.datasets.get(client_id)
-        if given is not None and not _is_what_is_pinned(given, client_id, client, loader, seed):
-            raise NotReplayableError(f"Its dataset in client_ids is not what would be pinned. {PASS_THE_IDS}")
-        if not (request.check_files and opens_files):
-            return []
-        return repeatability.outside_paths(loader.pipeline(client_id, client))
+    seed, opens_files = request.seed_of(client_id), client.form.facts.reads_outside_files
+    if seed is not None and (loader.steps or not isinstance(client, RowsClient)):
+        opens_files = file_names.opens_files(restored.pipeline_of(loader.restored(client_id, client, seed)))
+    if seed is None and (reason := repeatability.why_a_seed_is_needed(client)):
+        raise NotReplayableError(f'{reason}, so a replay would differ. Pass seed=, or write it with record="all".')
+    given = request.datasets.get(client_id)
+    if given is not None and not _is_what_is_pinned(given, client_id, client, loader, seed):
+        raise NotReplayableError(f"Its dataset in client_ids is not what would be pinned. {PASS_THE_IDS}")
+    if not (request.check_files and opens_files):
+        return []
+    return repeatability.outside_paths(loader.pipeline(client_id, client))
 
 
 def _is_what_is_pinned(
-    given: tf.data.Dataset, client_id: str, client: Stored, loader: Loader, seed: int | None
+    given: tf.data.Dataset, client_id: str, client: Client, loader: Loader, seed: int | None
 ) -> bool:
     """Whether `given` was loaded as the pinned client will be. Its elements are not compared, as a pass changes it."""
-    found, wanted = loading.origin_of(given), loader.origin(client_id, client, seed)
+    found, wanted = loading.origin_of(given), loader.origin(client_id, client.form, seed)
     if found is None or (found.client_id, found.checksum) != (wanted.client_id, wanted.checksum):
         return False
     if not preprocessing.are_same(found.steps, wanted.steps):
@@ -120,20 +121,12 @@ def _is_what_is_pinned(
 
 
 def _digests_of(path: str) -> Digests:
-    if digests := file_digests.of(path):
+    if digests := pin_conditions.digests_of(path):
         return digests
     raise NotReplayableError(
         f"It reads {path!r}, which is missing or is not a regular file. Restore it, or pass check_files=False to pin "
         "it by name only."
     )
-
-
-def _has_misstated_batches(client: Stored) -> bool:
-    """Such a client needs a pin with conditions, since one without is replayed as release 2 read it."""
-    rows_format = stored_rows.of_graph(client.graph)
-    if rows_format is None or batches.FIELD not in rows_format.header:
-        return False
-    return batches.are_misstated(rows_format, decoding.table_of(rows_format, client))
 
 
 def replay(source: ClientSource, loader: Loader, run: str, round_number: int) -> dict[str, tf.data.Dataset]:
@@ -174,7 +167,7 @@ def check_files(conditions: Conditions | None, allow: Allow, described: str) -> 
     for client_id, paths in conditions.files.items() if conditions else ():
         with arguments.naming(client_id):
             for path in grants.readable(allow, list(paths)):
-                if change := file_digests.first_change(path, paths[path]):
+                if change := pin_conditions.first_change(path, paths[path]):
                     raise NotReplayableError(
                         f"It would not give what it gave in {described}, since the file {change}. Put back what was "
                         "there when the round was pinned."

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dataset_serialization._graph.loading import binding
 from dataset_serialization._graph.model import arrays
+from dataset_serialization._graph.model.pipeline import Library, Pipeline
 from dataset_serialization._rows import leaves as leaf_kinds
 from dataset_serialization._rows.strings import Strings
 from dataset_serialization._rows.table import Column, Stacked, Table
-from dataset_serialization._store.datasets import plain_rows
+from dataset_serialization._store.datasets import decoding, encoding
 from dataset_serialization._store.partitioning import frames
 from dataset_serialization._structure import containers
 from dataset_serialization._tensorflow import datasets, specs
@@ -101,7 +103,15 @@ def check_dataset(dataset: tf.data.Dataset) -> None:
 
 def of_dataset(dataset: tf.data.Dataset) -> Pooled:
     """Makes at most one pass. What does not fit in a few megabytes waits in a temporary file."""
-    return Pooled(dataset.element_spec, plain_rows.of_dataset(dataset))
+    return Pooled(dataset.element_spec, encoding.table_of(dataset))
+
+
+def to_dataset(table: Table, element_spec: Any, seen_as: Any = None) -> tf.data.Dataset:
+    """Returns a dataset of a table in memory. `seen_as` is another spec with the same flat tensors."""
+    library = Library()
+    root = decoding.source_of(arrays.leaves_of(element_spec), table).to_stage(library)
+    pipeline = Pipeline(root, library, element_spec if seen_as is None else seen_as)
+    return binding.bind(pipeline, pipeline)
 
 
 def of_arrays(nest: Any) -> Pooled:

@@ -2,29 +2,32 @@
 
 import contextlib
 import dataclasses
-import re
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from dataset_serialization import _writer
+from dataset_serialization import _reader
 from dataset_serialization._errors import SerializationError, parsing
-from dataset_serialization._graph.analysis import effects
-from dataset_serialization._graph.capture import resources, whole_graph
-from dataset_serialization._graph.model import evaluation, layouts, ops
-from dataset_serialization._graph.model.pipeline import ARGUMENT, Node, Pipeline, constant, in_order, make
-from dataset_serialization._graph.passes import resource_copies
-from dataset_serialization._options import READ_FILES, WriterOptions
+from dataset_serialization._graph.analysis import file_names, randomness
+from dataset_serialization._graph.model import evaluation, handles, ops
+from dataset_serialization._graph.model.pipeline import (
+    Library,
+    Node,
+    Origin,
+    Pipeline,
+    constant,
+    copies_of,
+    make,
+)
 from dataset_serialization._reader import Allow
-from dataset_serialization._store import splits, stored
-from dataset_serialization._store.datasets import folding, graph_form, step_graphs
+from dataset_serialization._store import sampling, splits, stored
+from dataset_serialization._store.datasets import graph_form, tracing
 from dataset_serialization._store.splits import Split
 from dataset_serialization._store.stored import Facts, Stored
 from dataset_serialization._structure import codec, coercion
-from dataset_serialization._tensorflow import datasets, runtime, specs, tracing, variants
-
-_NEEDS_PYTHON_VALUES = re.compile(r"`len`|eager mode|Graph execution|[Ss]ymbolic|attribute 'numpy'")
+from dataset_serialization._tensorflow import specs
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,9 +65,9 @@ class Preprocessing:
                 return
         raise ValueError(f"Its elements are {given}, and the preprocessing was traced for {traced}. Make a new view.")
 
-    def graph(self, allow: Allow, depth: int) -> step_graphs.Graph:
+    def graph(self, allow: Allow, depth: int) -> "Graph":
         """Returns the step as nodes, audited unless it is the caller's own. `depth` counts the steps before it."""
-        return step_graphs.of(self.form, None if self.is_own else allow, bool(self.python_stage), depth)
+        return _graph_of(self.form, None if self.is_own else allow, bool(self.python_stage), depth)
 
     def to_stored(self) -> Stored:
         if self.python_stage:
@@ -121,115 +124,69 @@ def from_state(state: dict[str, Any]) -> Step:
     return Preprocessing(Stored(state["graph"], state["data"], Facts(*state["facts"])), state["spec"])
 
 
-def trace(fn: Callable[[tf.data.Dataset], tf.data.Dataset], element_spec: Any, input_document: Any) -> Preprocessing:
-    """Takes the spec that `fn` is to see, and the JSON of the one that clients arrive in."""
-    if not callable(fn):
-        raise TypeError(f"fn must be a function from a dataset to a dataset, not {type(fn).__name__}.")
-    is_coerced = codec.encode(element_spec) != input_document
-    input_spec = codec.decode(input_document, stand_ins=True) if is_coerced else element_spec
-    output_specs: list[Any] = []
-    variables: list[tf.Variable] = []  # Kept until they are copied.
-
-    def preprocess(variant: tf.Tensor) -> tf.Tensor:
-        client: tf.data.Dataset = datasets.VariantDataset(variant, input_spec)
-        result = _call(fn, coercion.coerce_dataset_elements(client, element_spec) if is_coerced else client, variables)
-        output_specs.append(result.element_spec)
-        return datasets.variant_of(result)
-
-    with runtime.on_host(), datasets.without_debug_mode():
-        traced = tf.function(preprocess, autograph=False).get_concrete_function(tf.TensorSpec([], tf.variant))
-        source = Node(ARGUMENT)
-        source.spec = input_spec
-        pipeline = _to_pipeline(traced, source, output_specs[-1])
-        header = {
-            "kind": stored.PREPROCESSING,
-            "element_spec": codec.encode(output_specs[-1]),
-            "input_spec": input_document,
-        }
-        graph, own, parts = graph_form.write(pipeline, header, source)
-    facts = Facts(tf.data.UNKNOWN_CARDINALITY, not pipeline.op_names().isdisjoint(ops.BY_EFFECT[READ_FILES]))
-    form = Stored(graph, stored.pack(graph, [[part] for part in parts], own), facts).joined()
-    python_stage = _python_stage(pipeline)
-    return Preprocessing(form, output_specs[-1], python_stage, (fn, element_spec, input_document) * bool(python_stage))
+def trace(fn: tracing.DatasetFn, element_spec: Any, input_document: Any) -> Preprocessing:
+    """Returns `fn` as a step. It is to see elements of `element_spec`, and clients arrive in `input_document`."""
+    form, output_spec, python_stage = tracing.trace(fn, element_spec, input_document)
+    return Preprocessing(form, output_spec, python_stage, (fn, element_spec, input_document) if python_stage else ())
 
 
-def _call(
-    fn: Callable[[tf.data.Dataset], tf.data.Dataset], client: tf.data.Dataset, variables: list[tf.Variable]
-) -> tf.data.Dataset:
-    try:
-        with tracing.as_if_eager(lambda: RuntimeError("A dataset can be iterated only in eager mode.")) as created:
-            result = fn(client)
-        variables += created
-    except Exception as error:
-        if "in user code" in str(error) or not _NEEDS_PYTHON_VALUES.search(str(error)):  # The first is a stage's.
-            raise
-        raise TypeError(
-            "preprocess traces fn once for all clients, so fn cannot take a client's len(), iterate over it, or use "
-            "its numbers in Python. Use dataset.cardinality(), which is each client's own, with TensorFlow ops "
-            f"such as tf.minimum, tf.cond and dataset.reduce. TensorFlow says: {error}"
-        ) from error
-    if not datasets.is_dataset(result):
-        raise TypeError(f"fn must return a tf.data.Dataset, not a {type(result).__name__}.")
-    if datasets.overrides_iteration(result):
-        raise TypeError(f"fn returned a {type(result).__name__}, whose own __iter__ cannot be traced.")
-    return result
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    """A preprocessing as nodes.
+
+    Attributes:
+        client: stands for the client, and is not among the `nodes`.
+        drawing_once: the unseeded stages that draw once, each with a number that no other has.
+    """
+
+    client: Node
+    nodes: list[Node]
+    library: Library
+    element_spec: Any
+    drawing_once: dict[Node, int]
+
+    @property
+    def last_stage(self) -> Node:
+        return self.nodes[-1] if self.nodes else self.client
+
+    def append_to(self, pipeline: Pipeline, own_seed: Node) -> list[Node]:
+        """Adds a copy of the graph after the pipeline's last stage, and returns the new nodes."""
+        copies = copies_of(self.nodes, {self.client: pipeline.root})
+        for stage, number in self.drawing_once.items():
+            copies[stage].set_input("seed", own_seed)
+            copies[stage].set_input("seed2", constant(number, tf.int64))
+        pipeline.library.update(self.library)
+        pipeline.root, pipeline.element_spec = copies[self.last_stage], self.element_spec
+        return [copies[node] for node in self.nodes]
 
 
-def _to_pipeline(traced: Any, source: Node, element_spec: Any) -> Pipeline:
-    captured = [Node(ARGUMENT) if _is_dataset(tensor) else constant(tensor) for tensor in traced.captured_inputs]
-    pipeline = folding.to_pipeline(traced, [source, *captured], element_spec)
-    for node, tensor in zip(captured, traced.captured_inputs, strict=True):
-        if node.op == ARGUMENT:
-            node.become(_captured_dataset(tensor, pipeline))
-    _fill_tables(pipeline, source)
-    _copy_resources(pipeline)
-    return pipeline
+@functools.lru_cache(maxsize=16)
+def _graph_of(form: Stored, allow: Allow, has_own_python: bool, depth: int) -> Graph:
+    """Parses and audits a step. Which files it may open is judged later, when it has been joined to a client."""
+    client = make("OptionalNone")
+    pipeline = graph_form.read(form, client)
+    header = stored.open_graph(form.graph)[0]
+    pipeline.element_spec = codec.decode(header["element_spec"], stand_ins=True)
+    if not has_own_python:  # Such a graph was traced in this process and never stored, so there is nothing to check.
+        _reader.approve(pipeline, allow and allow.reading_any_file(), graph_form.writer_of(header))
+    _share_unchanging_resources(pipeline)
+    nodes = [node for node in pipeline.nodes() if node is not client]
+    unseeded = [node for node in nodes if node.op in randomness.SEEDED_STAGES and randomness.is_unseeded(node)]
+    once = [stage for stage in unseeded if not randomness.draws_anew(stage)]
+    numbers = {stage: sampling.stable_number(f"stage {depth} {index}") for index, stage in enumerate(once)}
+    return Graph(client, nodes, pipeline.library, pipeline.element_spec, numbers)
 
 
-def _fill_tables(pipeline: Pipeline, source: Node) -> None:
-    """A table that the function creates is empty until an op of the function has run. That runs now, and only now."""
-    for node in pipeline.nodes():
-        if node.op.startswith(("LookupTableImport", "InitializeTable")) and source not in in_order([node]):
-            done = make("OptionalNone")
-            done.controls = [node]
-            evaluation.evaluate(done, pipeline.library)
-            for waiting in pipeline.nodes():
-                waiting.controls = [control for control in waiting.controls if control is not node]
-
-
-def _captured_dataset(tensor: tf.Tensor, pipeline: Pipeline) -> Node:
-    """A dataset that the function closes over is written as any other would be."""
-    last = whole_graph.written_stage(tensor)
-    flat = () if last is None else tuple(layouts.flat_specs(last))
-    if not flat:
-        raise SerializationError("fn uses a dataset that TensorFlow cannot write as a graph. Build it inside fn.")
-    inner, _ = _writer.prepare(datasets.VariantDataset(tensor, flat), WriterOptions())
-    pipeline.library.update(inner.library)
-    return inner.root
-
-
-def _is_dataset(tensor: tf.Tensor) -> bool:
-    if tensor.dtype != tf.variant or tensor.shape.rank:
-        return False
-    try:
-        variants.cardinality(tensor)
-    except tf.errors.InvalidArgumentError:
-        return False
-    return True
-
-
-def _copy_resources(pipeline: Pipeline) -> None:
-    captured = resources.find(pipeline)
-    if None in captured.values():
-        raise SerializationError(
-            "fn uses an iterator, or another resource that cannot be copied. Only variables and tables can be."
-        )
-    resource_copies.copy_in(pipeline, captured)
-
-
-def _python_stage(pipeline: Pipeline) -> str:
-    for node in pipeline.nodes():
-        for definition in (node.definition, *pipeline.library.inside([node])) if node.is_op else ():
-            if why := effects.why_never(definition, pipeline.library):
-                return f"the op {definition.op} in its stage {pipeline.stage_name(node)} {why}"
-    return ""
+def _share_unchanging_resources(pipeline: Pipeline) -> None:
+    """Builds read-only tables and variables once, so that all clients share them."""
+    created = handles.created_resources(pipeline.root)
+    if any(file_names.opens_files(Pipeline(node, pipeline.library)) for node in created):
+        return  # The audit has yet to judge that file.
+    nodes = pipeline.nodes()
+    filling = {control for node in created for control in node.controls}
+    running = [*(node for node in nodes if node not in filling), *pipeline.library.inside(nodes)]
+    if created and ops.MUTATIONS.isdisjoint(node.op for node in running):
+        wanted = [(node, tf.resource) for node in created]
+        _, *values = evaluation.evaluate(make("OptionalNone"), pipeline.library, wanted)
+        for node, value in zip(created, values, strict=True):
+            node.become(Node("Const", value=value, origin=Origin.RESTORED))

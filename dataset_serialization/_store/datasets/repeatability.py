@@ -10,9 +10,9 @@ from dataset_serialization._graph.analysis.string_sources import Tracer
 from dataset_serialization._graph.model import from_proto, ops
 from dataset_serialization._graph.model.pipeline import Library, Node, Pipeline
 from dataset_serialization._options import NETWORK, READ_FILES
-from dataset_serialization._store import stored, stored_rows
+from dataset_serialization._store import stored
+from dataset_serialization._store.datasets.decoding import BlobClient, Client, GraphClient
 from dataset_serialization._store.pin_conditions import NotReplayableError
-from dataset_serialization._store.stored import Stored
 from dataset_serialization._tensorflow import protos
 
 # The ops that read what their path names, and nothing else: a file, a database, or the folder of `Dataset.save`.
@@ -20,15 +20,15 @@ _READING_THEIR_PATH = file_names.READING_ONE_FILE | ops.SQL | {"LoadDataset"}
 _SERVICES = frozenset(op for op in ops.BY_EFFECT[NETWORK] if "Dataset" in op)
 
 
-def why_a_seed_is_needed(client: Stored) -> str | None:
+def why_a_seed_is_needed(client: Client) -> str | None:
     """Says why two loads of the client with no seed could differ, or returns None. It runs no op."""
-    if client.facts.draws_unseeded:
+    if client.form.facts.draws_unseeded:
         return "It draws unseeded random numbers"
-    if not client.graph:
-        pipeline = _reader.read_contents(client.data).pipeline
+    if isinstance(client, BlobClient):
+        pipeline = _reader.read_contents(client.form.data).pipeline
         races = _depends_on_timing(pipeline.nodes(), pipeline.library)
     else:
-        races = stored_rows.of_graph(client.graph) is None and _graph_depends_on_timing(client.graph)
+        races = isinstance(client, GraphClient) and _graph_depends_on_timing(client.form.graph)
     return "Its elements depend on the timing of a parallel stage" if races else None
 
 

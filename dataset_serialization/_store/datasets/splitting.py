@@ -11,7 +11,7 @@ from dataset_serialization._graph.loading import isolation
 from dataset_serialization._graph.model import ops
 from dataset_serialization._graph.model.pipeline import ARGUMENT, Node, Pipeline, constant
 from dataset_serialization._options import DEFAULT_MAX_ELEMENTS
-from dataset_serialization._store.datasets import folding
+from dataset_serialization._store.datasets import tracing
 from dataset_serialization._tensorflow import datasets, specs
 
 # After these, which elements come, and in what order, does not depend on their values.
@@ -80,7 +80,7 @@ def keep(pipeline: Pipeline, is_kept: np.ndarray) -> None:
     """Adds the stages that yield only the marked elements."""
     flat = tuple(specs.flat_tensor_specs(pipeline.element_spec))
     arguments = [Node(ARGUMENT) for _ in range(3)]
-    added = folding.to_pipeline(_traced(flat), arguments, flat)
+    added = tracing.to_pipeline(_traced(flat), arguments, flat)
     isolation.isolate(added)
     values = pipeline.root, constant(is_kept, tf.bool), constant(int(is_kept.sum()), tf.int64)
     given = dict(zip(arguments, values, strict=True))

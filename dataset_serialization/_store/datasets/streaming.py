@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from dataset_serialization import _memory
 from dataset_serialization._store import arguments, opening
+from dataset_serialization._store.datasets import decoding
 from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._store.source import ClientSource, Entry
 from dataset_serialization._store.stored import Stored
@@ -23,7 +24,7 @@ Clients = Callable[[], Iterator[tuple[int, tf.data.Dataset]]]
 _NUMBER = tf.TensorSpec([], tf.int64)
 _plain = tf.autograph.experimental.do_not_convert
 # TensorFlow never frees a generator that it was given. So it has one, which looks up the clients by a number.
-_waiting: dict[int, Clients] = {}
+_clients_by_key: dict[int, Clients] = {}
 _numbers = itertools.count()
 
 
@@ -50,30 +51,33 @@ def _variant(
     def load_each() -> Iterator[tuple[int, tf.data.Dataset]]:
         # A store of its own, since a dataset outlives the one that it came from.
         with contextlib.closing(opening.reopen(state)) as own:
-            for position, (entry, client) in enumerate(own.fetch_each(entries)):
+            for position, (entry, form) in enumerate(own.fetch_each(entries)):
                 seed = None if seeds is None else seeds[entry.client_id]
-                yield position, datasets.VariantDataset(_inner(loader, entry.client_id, client, seed, flat), flat)
+                yield (
+                    position,
+                    datasets.VariantDataset(_client_variant(loader, entry.client_id, form, seed, flat), flat),
+                )
 
     with runtime.on_host():
-        return runtime.call(_chain(flat, seeds is not None), _ticket_for(load_each))
+        return runtime.call(_chain(flat, seeds is not None), _register_clients(load_each))
 
 
-def _ticket_for(clients: Clients) -> tf.Tensor:
+def _register_clients(clients: Clients) -> tf.Tensor:
     """Returns a tensor with the clients' number. They are forgotten when TensorFlow frees it."""
     number, buffer = next(_numbers), _memory.aligned_buffer(8)
     buffer.view(np.int64)[0] = number
-    _waiting[number] = clients
-    weakref.finalize(buffer.base, _waiting.pop, number)
+    _clients_by_key[number] = clients
+    weakref.finalize(buffer.base, _clients_by_key.pop, number)
     return tensors.adopt(buffer, tf.int64, [1])
 
 
-def _redeem(ticket: np.ndarray) -> Iterator[tuple[int, tf.data.Dataset]]:
-    return _waiting[int(ticket[0])]()
+def _registered_clients(key: np.ndarray) -> Iterator[tuple[int, tf.data.Dataset]]:
+    return _clients_by_key[int(key[0])]()
 
 
 @functools.lru_cache(maxsize=16)
 def _chain(flat: Flat, is_numbered: bool) -> Any:
-    """Returns a function from a ticket to the dataset of those clients' elements."""
+    """Returns a function from a key to the dataset of those clients' elements."""
 
     @_plain
     def elements(position: tf.Tensor, client: tf.data.Dataset) -> tf.data.Dataset:
@@ -81,9 +85,9 @@ def _chain(flat: Flat, is_numbered: bool) -> Any:
             return client
         return datasets.Dataset.zip((datasets.Dataset.from_tensors(position).repeat(), client))
 
-    def chain(ticket: tf.Tensor) -> tf.Tensor:
+    def chain(key: tf.Tensor) -> tf.Tensor:
         signature = _NUMBER, tf.data.DatasetSpec(flat)
-        clients = datasets.Dataset.from_generator(_redeem, output_signature=signature, args=[ticket])
+        clients = datasets.Dataset.from_generator(_registered_clients, output_signature=signature, args=[key])
         variant = datasets.variant_of(clients.flat_map(elements))
         # The optimizer cannot see the clients, and the tuner takes a third of the time.
         return variants.with_options(variant, variants.unoptimized()) if is_numbered else variant
@@ -92,17 +96,16 @@ def _chain(flat: Flat, is_numbered: bool) -> Any:
         return tf.function(chain, autograph=False).get_concrete_function(tf.TensorSpec([1], tf.int64))
 
 
-def _inner(loader: Loader, client_id: str, client: Stored, seed: int | None, flat: Flat) -> tf.Tensor:
+def _client_variant(loader: Loader, client_id: str, form: Stored, seed: int | None, flat: Flat) -> tf.Tensor:
     """Returns one client's variant. A client that cannot use a template gets an iterator of its own.
 
     The outer iterator would otherwise keep every client's functions alive, with their state.
     """
-    variant = loader.shared_variant(client_id, client, seed)
-    if variant is not None:
-        return variant
-    dataset = loader.load(client_id, client, seed)
     with arguments.naming(client_id):
-        iterator = variants.new_iterator(datasets.variant_of(dataset), flat)
+        client = decoding.decode(form)
+        if (variant := loader.template_variant(client_id, client, seed)) is not None:
+            return variant
+        iterator = variants.new_iterator(datasets.variant_of(loader.dataset(client_id, client, seed)), flat)
     return runtime.call(_rest_of_iterator(flat), iterator)
 
 

@@ -28,12 +28,12 @@ from dataset_serialization._graph.model.restored import RestoredDataset
 from dataset_serialization._graph.model.row_sources import RowSource
 from dataset_serialization._rows import table as tables
 from dataset_serialization._rows.table import Table
-from dataset_serialization._store.datasets import decoding, empty_shuffles, seeding
-from dataset_serialization._store.datasets.step_graphs import Graph
+from dataset_serialization._store.datasets import decoding, instantiation, seeding
+from dataset_serialization._store.datasets.preprocessing import Graph
 from dataset_serialization._store.stored_rows import RowsFormat
 from dataset_serialization._tensorflow import functions, protos, specs, variants
 
-_MAIN, _BLANK = "client", "Placeholder"
+_MAIN, _PLACEHOLDER = "client", "Placeholder"
 _SMALL_CLIENT_BYTES = 2**22
 
 
@@ -48,9 +48,11 @@ class Call(NamedTuple):
 
     def dataset(self, element_spec: Any) -> tf.data.Dataset:
         template = self.template
-        given = {node: Node("Const", value=value) for node, value in zip(template.blanks, self.values, strict=True)}
-        twins = copies_of(template.nodes, given)
-        return RestoredDataset(self.variant(), Pipeline(twins[template.nodes[-1]], template.library, element_spec))
+        given = {
+            node: Node("Const", value=value) for node, value in zip(template.placeholders, self.values, strict=True)
+        }
+        copies = copies_of(template.nodes, given)
+        return RestoredDataset(self.variant(), Pipeline(copies[template.nodes[-1]], template.library, element_spec))
 
 
 def call_for(
@@ -59,8 +61,8 @@ def call_for(
     """Returns the client as a call of a template, or None where clients cannot share their ops."""
     layout, held = tables.describe(table)
     is_small = sum(array.nbytes for array in held) <= _SMALL_CLIENT_BYTES
-    rules = None if seed is None else seed_rules
-    template = _template(rows_format, json.dumps(layout), graphs, rules, seed is not None and is_small)
+    is_seeded = seed is not None
+    template = _template(rows_format, json.dumps(layout), graphs, is_seeded, seed_rules, is_seeded and is_small)
     if template is None:
         return None
     numbers = table.count, seeding.own_seed(client_id), 0 if seed is None else rewrite.key_of(seed)
@@ -70,14 +72,14 @@ def call_for(
 
 class _Template(NamedTuple):
     """Attributes:
-    blanks: the nodes that stand for a client's arrays, and then for the numbers that are used.
+    placeholders: the nodes that stand for a client's arrays, and then for the numbers that are used.
     nodes: all the others, with the last stage last.
     numbers_used: which of the count of rows, the client's own seed and the round's seed.
     captured: the tensors and tables that are the same for all clients.
     """
 
     function: functions.Registered
-    blanks: list[Node]
+    placeholders: list[Node]
     nodes: list[Node]
     library: Library
     dtypes: list[tf.DType]
@@ -87,36 +89,43 @@ class _Template(NamedTuple):
 
 @functools.lru_cache(maxsize=32)
 def _template(
-    rows_format: RowsFormat, layout: str, graphs: tuple[Graph, ...], seed_rules: int | None, starts_quickly: bool
+    rows_format: RowsFormat,
+    layout: str,
+    graphs: tuple[Graph, ...],
+    is_seeded: bool,
+    seed_rules: int,
+    starts_quickly: bool,
 ) -> _Template | None:
-    """Builds the template for the clients whose rows have that layout. `seed_rules` is None if they get no seed."""
+    """Builds the template for the clients whose rows have that layout, or returns None if they cannot share one."""
     fields = row_functions.fields_by_array(rows_format.leaves, json.loads(layout))
     dtypes = [tf.as_dtype(fields[index].dtype) for index in range(len(fields))]
-    every_blank = [make(_BLANK, dtype=dtype, _position=at) for at, dtype in enumerate([*dtypes, *[tf.int64] * 3])]
-    *blanks, count, own_seed, seed = every_blank
-    source = RowSource(rows_format.leaves, json.loads(layout), blanks)
-    pipeline = decoding.pipeline_over(rows_format, source, count)
+    every_placeholder = [
+        make(_PLACEHOLDER, dtype=dtype, _position=at) for at, dtype in enumerate([*dtypes, *[tf.int64] * 3])
+    ]
+    *placeholders, count, own_seed, seed = every_placeholder
+    source = RowSource(rows_format.leaves, json.loads(layout), placeholders)
+    pipeline = decoding.rows_pipeline(rows_format, source, count)
     for graph in graphs:
         graph.append_to(pipeline, own_seed)
     if file_names.opens_files(pipeline):  # The audit has to see each client's names of files.
         return None
-    if seed_rules is not None:
-        pipeline = seeding.with_seed(pipeline, seed, seed_rules)
-    empty_shuffles.allow(pipeline)
+    pipeline = instantiation.rewritten(pipeline, seed if is_seeded else None, seed_rules, bool(graphs))
     root = _starting_quickly(pipeline.root, pipeline.element_spec) if starts_quickly else pipeline.root
-    for node in in_order([root]):  # The rewrite has copied the blanks.
-        node.inputs = [every_blank[one.attr("_position").i] if one.op == _BLANK else one for one in node.inputs]
+    for node in in_order([root]):  # The rewrite has copied the placeholders.
+        node.inputs = [
+            every_placeholder[one.attr("_position").i] if one.op == _PLACEHOLDER else one for one in node.inputs
+        ]
     nodes, library = in_order([root]), pipeline.library
     inside = [Node(definition.op, definition=definition) for definition in library.inside(nodes)]
     if any(map(_is_seeded_op, nodes + inside)) or any(node.op in ops.MUTATIONS for node in inside):
         return None
     numbers = count, own_seed, seed
     used = [index for index, node in enumerate(numbers) if node in nodes]
-    blanks = [*blanks, *(numbers[index] for index in used)]
-    captured = [node for node in nodes if node.op == "Const" and node.value is not None and node not in blanks]
-    function = _register(root, library, blanks + captured)
-    others = [node for node in nodes if node not in blanks]
-    return _Template(function, blanks, others, library, dtypes, used, [node.tensor() for node in captured])
+    placeholders = [*placeholders, *(numbers[index] for index in used)]
+    captured = [node for node in nodes if node.op == "Const" and node.value is not None and node not in placeholders]
+    function = _register(root, library, placeholders + captured)
+    others = [node for node in nodes if node not in placeholders]
+    return _Template(function, placeholders, others, library, dtypes, used, [node.tensor() for node in captured])
 
 
 def _is_seeded_op(node: Node) -> bool:

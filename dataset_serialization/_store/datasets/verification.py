@@ -100,16 +100,16 @@ def _warn_about_changed_files(conditions: Conditions | None, allow: Allow, descr
 
 
 def _failure(
-    source: ClientSource, entry: Entry, client: Stored | None, spec: Any, allow: Allow
+    source: ClientSource, entry: Entry, form: Stored | None, spec: Any, allow: Allow
 ) -> SerializationError | None:
     try:
-        client = client or source.fetch([entry])[0]
+        client = decoding.decode(form or source.fetch([entry])[0])
         with runtime.on_host():
-            decoding.to_pipeline(client, allow, stand_ins=True, to_run=False)
-        decoding.traits_of(client).decoded()
-        if decoding.recorded_cardinality(client) != entry.facts.cardinality:
+            client.pipeline(allow, stand_ins=True, unpack_files=False)
+        client.traits().decoded()
+        if client.cardinality() != entry.facts.cardinality:
             raise CorruptDataError("The store is damaged: its record of the cardinality is not the data's.")
-        own_spec = decoding.spec_document(client)
+        own_spec = client.spec_document()
         if own_spec != spec:  # A class from a script is named by `__main__` or by its file, so the JSON can differ.
             with parsing("the data with the store's element spec"):
                 check_fits(*(codec.decode(document, stand_ins=True) for document in (own_spec, spec)))

@@ -1,24 +1,24 @@
 """`ClientView`: a store's clients, chosen, split and preprocessed."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
 
 from dataset_serialization import _options
-from dataset_serialization._store import arguments, opening, sampling, selection, splits
+from dataset_serialization._store import arguments, opening, sampling, splits
 from dataset_serialization._store.datasets import pinning, preprocessing, streaming
 from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._store.datasets.preprocessing import Step
 from dataset_serialization._store.pin_conditions import NotReplayableError
-from dataset_serialization._store.selection import Selection
+from dataset_serialization._store.selection import ClientMapping, Selection
 from dataset_serialization._store.source import Entry
 from dataset_serialization._store.splits import Split
 from dataset_serialization._structure import codec, coercion
 
 
-class ClientView(Mapping[str, tf.data.Dataset]):
+class ClientView(ClientMapping[tf.data.Dataset, "ClientView"]):
     """A read-only mapping from ids to datasets, which `preprocess`, `subset` and `split` of a `ClientStore` return.
 
     It copies no data, and reads the store as it is at each call, until the store is closed. A pickled view opens the
@@ -44,15 +44,6 @@ class ClientView(Mapping[str, tf.data.Dataset]):
         client_id = arguments.client_id(client_id)
         return self._loader.load(client_id, self._clients.read(client_id))
 
-    def __contains__(self, client_id: object) -> bool:
-        return client_id in self._clients
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._clients)
-
-    def __len__(self) -> int:
-        return len(self._clients)
-
     def cardinality(self, client_id: str) -> int:
         """Returns what the client's `Dataset.cardinality` would: -1 is infinite, -2 unknown.
 
@@ -64,21 +55,6 @@ class ClientView(Mapping[str, tf.data.Dataset]):
     def counts(self) -> dict[str, int]:
         """Returns each client's `cardinality`, in the order of the ids."""
         return self._clients.source.consistently(lambda: self._counts(self._clients.entries()))
-
-    def sample(self, size: int, round_number: int, seed: int = 0, among: Iterable[str] | None = None) -> list[str]:
-        """Returns `size` distinct ids, which depend only on the set of ids, `round_number` and `seed`.
-
-        Args:
-            size: the number of clients in the cohort.
-            round_number: gives each round its own cohort.
-            seed: gives each experiment its own cohorts.
-            among: the ids to draw from, in place of all. Their order and any repeats make no difference.
-
-        Raises:
-            ValueError: there are fewer than `size` clients to draw from.
-            KeyError: an id in `among` is not a client's.
-        """
-        return self._clients.sample(size, round_number, seed, among)
 
     def preprocess(self, fn: Callable[[tf.data.Dataset], tf.data.Dataset]) -> "ClientView":
         """Returns a view of `fn(client)` for each client.
@@ -96,26 +72,6 @@ class ClientView(Mapping[str, tf.data.Dataset]):
         if spec is None:
             raise ValueError("The store has no clients yet, so fn cannot be traced. Add one, or pass element_spec=.")
         return self._then(preprocessing.trace(fn, spec, document or codec.encode(spec)))
-
-    def subset(self, client_ids: Iterable[str]) -> "ClientView":
-        """Returns a view of those clients, in sorted order. Raises `KeyError` for an id that is not a client's."""
-        return self._over(self._clients.subset(client_ids))
-
-    def split(self, test_fraction: float, *, seed: int = 0, by: str = "examples") -> tuple["ClientView", "ClientView"]:
-        """Returns a train view and a test view, which are the same on every pass and on every machine.
-
-        Args:
-            test_fraction: of `n` examples or clients, `floor(test_fraction * n + 0.5)` are on the test side.
-            seed: chooses them.
-            by: "examples" splits each client, and keeps the order on each side. Reading a client that is endless or
-                reshuffles is then a `ValueError`. "clients" deals out the present clients, whole.
-        """
-        fraction, seed = selection.split_arguments(test_fraction, seed, by)
-        if by == "clients":
-            train, test = self._clients.split_clients(fraction, seed)
-            return self._over(train), self._over(test)
-        kept, held_out = splits.sides(fraction, seed, len(self._sides()))
-        return self._then(kept), self._then(held_out)
 
     def cohort(self, round_number: int, client_ids: Iterable[str], *, seed: int = 0) -> dict[str, tf.data.Dataset]:
         """Loads each client under a seed that depends only on `seed`, the round and its id.
@@ -173,19 +129,8 @@ class ClientView(Mapping[str, tf.data.Dataset]):
                 what would be pinned, or `check_files` is true and the outside files cannot be known.
             KeyError: an id is not a client's.
             SerializationError: the preprocessing has a Python stage, or a seed cannot replay a client.
-
-        Example:
-            >>> train = store.preprocess(lambda client: client.shuffle(100).batch(10))
-            >>> cohort = train.cohort(7, ["ann", "bo"], seed=1)
-            >>> train.pin_round(7, cohort, seed=1)
-            >>> list(store.round(7))
-            ['ann', 'bo']
         """
         self._pin(round_number, client_ids, run, arguments.integer(seed, "seed"), check_files)
-
-    # A Mapping's own comparison would load every client, and datasets compare by identity anyway.
-    __eq__ = object.__eq__
-    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         calls = ["subset"] * (self._clients.chosen() is not None)

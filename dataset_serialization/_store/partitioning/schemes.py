@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from dataset_serialization._store import arguments, sampling
-from dataset_serialization._store.partitioning import gamma
 
 _MOST_ATTEMPTS = 1000
 _SHARES_IN_ALL_ATTEMPTS = 10**7  # About two seconds.
@@ -126,9 +125,9 @@ class Dirichlet(Partitioner):
         step = max(_SHARES_AT_ONCE // self.num_clients, 1)
         for first in range(0, len(sizes), step):
             name, some = f"dirichlet {self.seed} {attempt} {first}", sizes[first : first + step, None]
-            shares = gamma.dirichlet(name, self.alpha, len(some), self.num_clients)
+            shares = sampling.dirichlet(name, self.alpha, len(some), self.num_clients)
             # Cuts that are always rounded down would give the last client an example of every class.
-            offsets = gamma.uniform(f"{name} rounding", len(some))[:, None]
+            offsets = sampling.uniform(f"{name} rounding", len(some))[:, None]
             cuts = np.minimum(np.floor(shares.cumsum(axis=1) * some + offsets).astype(np.int64), some)
             cuts[:, -1:] = some
             counts = np.diff(cuts, axis=1, prepend=0).ravel()

@@ -1,0 +1,239 @@
+"""Turns a traced function that returns a dataset into the nodes that eager code would have made."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from dataset_serialization import _writer
+from dataset_serialization._errors import SerializationError
+from dataset_serialization._graph.analysis.effects import why_never
+from dataset_serialization._graph.capture import resources, whole_graph
+from dataset_serialization._graph.loading.replay import functions
+from dataset_serialization._graph.model import evaluation, from_proto, layouts, ops
+from dataset_serialization._graph.model.pipeline import (
+    ARGUMENT,
+    OUTPUT,
+    Library,
+    Node,
+    Pipeline,
+    constant,
+    copy_function,
+    in_order,
+    make,
+    set_attr,
+)
+from dataset_serialization._graph.passes import resource_copies
+from dataset_serialization._options import READ_FILES, WriterOptions
+from dataset_serialization._store import stored
+from dataset_serialization._store.datasets import graph_form
+from dataset_serialization._store.stored import Facts, Stored
+from dataset_serialization._structure import codec, coercion
+from dataset_serialization._tensorflow import datasets, runtime, specs, tracing, variants
+
+DatasetFn = Callable[[tf.data.Dataset], tf.data.Dataset]
+
+_NEEDS_PYTHON_VALUES = re.compile(r"`len`|eager mode|Graph execution|[Ss]ymbolic|attribute 'numpy'")
+
+
+def trace(fn: DatasetFn, element_spec: Any, input_document: Any) -> tuple[Stored, Any, str]:
+    """Takes the spec that `fn` is to see, and the JSON of the one that clients arrive in."""
+    if not callable(fn):
+        raise TypeError(f"fn must be a function from a dataset to a dataset, not {type(fn).__name__}.")
+    is_coerced = codec.encode(element_spec) != input_document
+    input_spec = codec.decode(input_document, stand_ins=True) if is_coerced else element_spec
+    output_specs: list[Any] = []
+    variables: list[tf.Variable] = []  # Kept until they are copied.
+
+    def preprocess(variant: tf.Tensor) -> tf.Tensor:
+        client: tf.data.Dataset = datasets.VariantDataset(variant, input_spec)
+        result = _call(fn, coercion.coerce_dataset_elements(client, element_spec) if is_coerced else client, variables)
+        output_specs.append(result.element_spec)
+        return datasets.variant_of(result)
+
+    with runtime.on_host(), datasets.without_debug_mode():
+        traced = tf.function(preprocess, autograph=False).get_concrete_function(tf.TensorSpec([], tf.variant))
+        source = Node(ARGUMENT)
+        source.spec = input_spec
+        pipeline = _self_contained(traced, source, output_specs[-1])
+        header = {
+            "kind": stored.PREPROCESSING,
+            "element_spec": codec.encode(output_specs[-1]),
+            "input_spec": input_document,
+        }
+        graph, own, parts = graph_form.write(pipeline, header, source)
+    facts = Facts(tf.data.UNKNOWN_CARDINALITY, not pipeline.op_names().isdisjoint(ops.BY_EFFECT[READ_FILES]))
+    form = Stored(graph, stored.pack(graph, [[part] for part in parts], own), facts).joined()
+    return form, output_specs[-1], _python_stage(pipeline)
+
+
+def _call(fn: DatasetFn, client: tf.data.Dataset, variables: list[tf.Variable]) -> tf.data.Dataset:
+    try:
+        with tracing.as_if_eager(lambda: RuntimeError("A dataset can be iterated only in eager mode.")) as created:
+            result = fn(client)
+        variables += created
+    except Exception as error:
+        if "in user code" in str(error) or not _NEEDS_PYTHON_VALUES.search(str(error)):  # The first is a stage's.
+            raise
+        raise TypeError(
+            "preprocess traces fn once for all clients, so fn cannot take a client's len(), iterate over it, or use "
+            "its numbers in Python. Use dataset.cardinality(), which is each client's own, with TensorFlow ops "
+            f"such as tf.minimum, tf.cond and dataset.reduce. TensorFlow says: {error}"
+        ) from error
+    if not datasets.is_dataset(result):
+        raise TypeError(f"fn must return a tf.data.Dataset, not a {type(result).__name__}.")
+    if datasets.overrides_iteration(result):
+        raise TypeError(f"fn returned a {type(result).__name__}, whose own __iter__ cannot be traced.")
+    return result
+
+
+def _self_contained(traced: Any, source: Node, element_spec: Any) -> Pipeline:
+    captured = [Node(ARGUMENT) if _is_dataset(tensor) else constant(tensor) for tensor in traced.captured_inputs]
+    pipeline = to_pipeline(traced, [source, *captured], element_spec)
+    for node, tensor in zip(captured, traced.captured_inputs, strict=True):
+        if node.op == ARGUMENT:
+            node.become(_captured_dataset(tensor, pipeline))
+    _fill_tables(pipeline, source)
+    _copy_resources(pipeline)
+    return pipeline
+
+
+def _fill_tables(pipeline: Pipeline, source: Node) -> None:
+    """A table that the function creates is empty until an op of the function has run. That runs now, and only now."""
+    for node in pipeline.nodes():
+        if node.op.startswith(("LookupTableImport", "InitializeTable")) and source not in in_order([node]):
+            done = make("OptionalNone")
+            done.controls = [node]
+            evaluation.evaluate(done, pipeline.library)
+            for waiting in pipeline.nodes():
+                waiting.controls = [control for control in waiting.controls if control is not node]
+
+
+def _captured_dataset(tensor: tf.Tensor, pipeline: Pipeline) -> Node:
+    """A dataset that the function closes over is written as any other would be."""
+    last = whole_graph.written_stage(tensor)
+    flat = () if last is None else tuple(layouts.flat_specs(last))
+    if not flat:
+        raise SerializationError("fn uses a dataset that TensorFlow cannot write as a graph. Build it inside fn.")
+    inner, _ = _writer.prepare(datasets.VariantDataset(tensor, flat), WriterOptions())
+    pipeline.library.update(inner.library)
+    return inner.root
+
+
+def _is_dataset(tensor: tf.Tensor) -> bool:
+    if tensor.dtype != tf.variant or tensor.shape.rank:
+        return False
+    try:
+        variants.cardinality(tensor)
+    except tf.errors.InvalidArgumentError:
+        return False
+    return True
+
+
+def _copy_resources(pipeline: Pipeline) -> None:
+    captured = resources.find(pipeline)
+    if None in captured.values():
+        raise SerializationError(
+            "fn uses an iterator, or another resource that cannot be copied. Only variables and tables can be."
+        )
+    resource_copies.copy_in(pipeline, captured)
+
+
+def _python_stage(pipeline: Pipeline) -> str:
+    for node in pipeline.nodes():
+        for definition in (node.definition, *pipeline.library.inside([node])) if node.is_op else ():
+            if why := why_never(definition, pipeline.library):
+                return f"the op {definition.op} in its stage {pipeline.stage_name(node)} {why}"
+    return ""
+
+
+def to_pipeline(traced: Any, arguments: Sequence[Node], element_spec: Any) -> Pipeline:
+    """Takes a concrete function, and a node for each of its arguments and then each of its captured tensors."""
+    library, name = Library(), tf.compat.as_str(traced.name)
+    library.add_traced([name])
+    effects: list[Node] = []
+    [root] = _body(library, name, arguments, effects)
+    _inline_calls(library, root, effects)
+    root, effects = _without_ordering(root, effects)
+    if effects or not root.is_stage:  # A pipeline ends in a stage, and all that runs must lead to it.
+        everything = make("Identity", [constant(-1, tf.int64)], T=tf.int64)
+        everything.controls = effects
+        root = make("TakeDataset", [root, everything], **variants.structure(specs.flat_tensor_specs(element_spec)))
+    pipeline = Pipeline(root, library, element_spec)
+    _fold_constants(pipeline)
+    for node in pipeline.nodes():
+        if node.op in ops.BRANCHES and (flat := _elements_of(node, library)):
+            for attr, value in variants.structure(flat).items():
+                set_attr(node.definition.attr[layouts.BRANCH_PREFIX + attr], value)
+    return pipeline
+
+
+def _elements_of(node: Node, library: Library) -> list[tf.TensorSpec]:
+    """Returns the flat specs of a node that gives a dataset. A seed's rewrite needs them to add stages after it."""
+    if node.op == "Identity":
+        return _elements_of(node.inputs[0], library)
+    if node.op not in ops.BRANCHES or node.attr("Tout").list.type != [ops.VARIANT]:
+        return layouts.flat_specs(node) if node.spec is None else specs.flat_tensor_specs(node.spec)
+    bodies = [
+        from_proto.parse_function(library[f], library, node.inputs[1:]) for f in library.called_by(node.definition)
+    ]
+    each = [flat for body in bodies if (flat := _elements_of(body.results[0], library))]
+    return [first.most_specific_common_supertype(others) for first, *others in zip(*each, strict=True)]
+
+
+def _body(library: Library, name: str, arguments: Sequence[Node], effects: list[Node]) -> list[Node]:
+    """Returns the function's results, and adds what it does besides, such as an assertion, to `effects`."""
+    function = copy_function(library[name])
+    body = from_proto.parse_function(function, library, arguments)
+    effects += [node for node in body.nodes if node.definition.name in function.control_ret.values()]
+    return body.results
+
+
+def _inline_calls(library: Library, root: Node, effects: list[Node]) -> None:
+    """The passes look for stages in the pipeline itself, and not in a `tf.function` that it calls."""
+    while True:
+        nodes = in_order([root, *effects])
+        call = next(
+            (node for node in nodes if node.op in ops.CALLS and ops.VARIANT in node.attr("Tout").list.type), None
+        )
+        if call is None:
+            return
+        results = _body(library, call.attr("f").func.name, call.inputs, effects)
+        for node in nodes:
+            if node is call or (node.op == OUTPUT and node.inputs[0] is call):
+                node.become(Node("Identity", [results[node.index]]))  # `_without_ordering` removes it.
+
+
+def _without_ordering(root: Node, effects: list[Node]) -> tuple[Node, list[Node]]:
+    for node in in_order([root, *effects]):
+        node.inputs = list(map(_behind_identity, node.inputs))
+    return _behind_identity(root), functions.real_effects([root, *effects], effects, passing=("Identity",))
+
+
+def _behind_identity(node: Node) -> Node:
+    return node.inputs[0] if node.op == "Identity" else node
+
+
+def _fold_constants(pipeline: Pipeline) -> None:
+    """The passes need to see numbers, such as a shuffle's seeds, that tracing leaves as ops."""
+    nodes = pipeline.nodes()
+    known: set[Node] = set()
+    for node in nodes:
+        is_value = node.op == "Const" and node.dtype != ops.RESOURCE
+        if not node.controls and (is_value or (_is_pure(node) and known.issuperset(node.inputs))):
+            known.add(node)
+    used = dict.fromkeys(source for node in nodes if node not in known for source in node.inputs if source in known)
+    if computed := [
+        (node, tf.as_dtype(functions.output_type(node, pipeline.library))) for node in used if node.op != "Const"
+    ]:
+        _, *values = evaluation.evaluate(make("OptionalNone"), pipeline.library, computed)
+        for (node, _), value in zip(computed, values, strict=True):
+            node.become(constant(value))
+
+
+def _is_pure(node: Node) -> bool:
+    known = ops.signature(node.op)
+    if known is None:
+        return node.op == OUTPUT
+    return node.op in ops.COMPUTE and not (known.is_stage or known.function_attrs or known.definition.is_stateful)
