@@ -22,6 +22,12 @@ def load_arrays(bytes_or_path: _files.Buffer | _files.Path, *, verify: bool = Tr
     Raises:
         CorruptDataError: the bytes are damaged, or are not a blob.
         SerializationError: the pipeline is more than its elements, or the blob is of version 1.
+
+    Example:
+        >>> blob = ds.serialize_dataset(tf.data.Dataset.from_tensor_slices({"x": [1, 2, 3]}))
+        >>> rows = ds.arrays.load_arrays(blob)
+        >>> len(rows), rows[1:]["x"].tolist()
+        (3, [2, 3])
     """
     if isinstance(bytes_or_path, (bytes, bytearray, memoryview)):
         return _blob_rows.of_bytes(bytes(bytes_or_path), verify)
@@ -39,5 +45,12 @@ def open_store(path_or_url: _files.Path, *, storage_options: _urls.StorageOption
     Raises:
         FileNotFoundError: there is no such store.
         CorruptDataError: the file is not a store, or is damaged.
+
+    Example:
+        >>> with ds.ClientStore("clients.store", "w") as store:
+        ...     store.add_partitioned({"user": ["ann", "ann", "bo"], "stars": [5, 3, 4]}, "user")
+        >>> with ds.arrays.open_store("clients.store") as clients:
+        ...     list(clients), clients["ann"][:]["stars"].tolist()
+        (['ann', 'bo'], [5, 3])
     """
     return ArrayStore(_Selection(_opening.open_source(path_or_url, storage_options=storage_options)))

@@ -1,4 +1,4 @@
-"""Ids, names of runs and numbers: checked where they come in, and put in the form that a store holds."""
+"""Checks the ids, names of runs and numbers that callers pass, and names a client in errors."""
 
 import collections
 import contextlib
@@ -20,11 +20,13 @@ def client_id(name: str, what: str = "A client's id") -> str:
 
 
 def encode(name: str, what: str = "A client's id") -> bytes:
-    """As bytes, since SQLite's text holds neither a NUL nor a lone surrogate safely. They sort as the strings do."""
+    """Returns a name as the bytes that a store holds. They sort as the strings do."""
+    # Bytes, since SQLite's text holds neither a NUL nor a lone surrogate safely.
     return client_id(name, what).encode("utf-8", "surrogatepass")
 
 
 def decode(stored: bytes) -> str:
+    """Returns the name that `encode` stored, or raises `CorruptDataError`."""
     try:
         return stored.decode("utf-8", "surrogatepass")
     except (AttributeError, UnicodeDecodeError):
@@ -32,12 +34,13 @@ def decode(stored: bytes) -> str:
 
 
 def check_is_collection(values: Iterable[Any], what: str, of: str = "ids") -> None:
+    """Raises `TypeError` unless `values` is iterable. One string does not count."""
     if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
         raise TypeError(f"{what} must be a collection of {of}, not {values!r:.100}.")
 
 
 def sorted_ids(client_ids: Iterable[str], what: str) -> list[str]:
-    """Returns each id once."""
+    """Returns the ids in sorted order, each once."""
     check_is_collection(client_ids, what)
     return sorted(set(map(client_id, client_ids)))
 
@@ -53,12 +56,14 @@ def distinct_ids(client_ids: Iterable[str], what: str) -> list[str]:
 
 
 def integer(value: int, what: str) -> int:
+    """Returns any kind of integer as an `int`. A bool is refused."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{what} must be an int, not {value!r:.100}.")
     return int(value)
 
 
 def round_key(run: str, round_number: int) -> tuple[str, int]:
+    """Checks and returns the run and the number that identify a pinned round."""
     number = integer(round_number, "round_number")
     if not -(2**63) <= number < 2**63:
         raise ValueError(f"round_number must fit in 64 bits, but is {number}.")
@@ -66,20 +71,23 @@ def round_key(run: str, round_number: int) -> tuple[str, int]:
 
 
 def describe_round(run: str, round_number: int) -> str:
+    """Returns the words for a round in a message."""
     return f"round {round_number} of the run {run!r}"
 
 
 def not_pinned(run: str, round_number: int) -> KeyError:
+    """Returns the error for a round that the store has not pinned."""
     return KeyError(f"The store has not pinned {describe_round(run, round_number)}.")
 
 
 def some_of(client_ids: list[str]) -> str:
+    """Returns the first few ids for a message, with the number of the others."""
     shown = ", ".join(map(repr, client_ids[:_NAMES_SHOWN]))
     return shown + (f" and {len(client_ids) - _NAMES_SHOWN:,} more" if len(client_ids) > _NAMES_SHOWN else "")
 
 
 def about(client: str, error: Exception, problem: str = "") -> Exception | None:
-    """Returns the error with the client's id in front, unless it is of a class whose arguments are unknown."""
+    """Returns a copy of the error that names the client, or None if its class cannot be copied safely."""
     subject = f"Client {client!r}{problem and ' '}{problem}"
     if isinstance(error, SerializationError) or type(error) in (TypeError, ValueError):
         return type(error)(f"{subject}: {error}")

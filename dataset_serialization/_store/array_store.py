@@ -1,4 +1,4 @@
-"""A store's clients as NumPy arrays, for `arrays.open_store`."""
+"""Reads a store's clients as NumPy arrays, with no TensorFlow. `arrays.open_store` returns this mapping."""
 
 import functools
 import types
@@ -19,6 +19,13 @@ class ArrayStore(ClientMapping[Rows, "ArrayStore"]):
     """A read-only mapping from a store's ids to `Rows`. Its calls give what a `ClientStore`'s do.
 
     Rows outlive the store, and pickle as their data. A pickled store opens the same store again.
+
+    Example:
+        >>> with ds.ClientStore("clients.store", "w") as store:
+        ...     store.add_partitioned({"user": ["ann", "ann", "bo"], "stars": [5, 3, 4]}, "user")
+        >>> with ds.arrays.open_store("clients.store") as clients:
+        ...     clients["ann"][:]["stars"].tolist()
+        [5, 3]
     """
 
     __module__ = "dataset_serialization.arrays"
@@ -31,14 +38,31 @@ class ArrayStore(ClientMapping[Rows, "ArrayStore"]):
         return self._rows(client_id, self._clients.read(client_id), self._splits)
 
     def items(self) -> ItemsView[str, Rows]:
-        """From a published store, it fetches many clients at the same time."""
+        """Returns the pairs of id and `Rows`. From a published store, many clients are fetched at the same time.
+
+        Example:
+            >>> with ds.ClientStore("clients.store", "w") as store:
+            ...     store.add_partitioned({"user": ["ann", "ann", "bo"], "stars": [5, 3, 4]}, "user")
+            >>> with ds.arrays.open_store("clients.store") as clients:
+            ...     [(client_id, len(rows)) for client_id, rows in clients.items()]
+            [('ann', 2), ('bo', 1)]
+        """
         return _Items(self)
 
     def values(self) -> ValuesView[Rows]:
-        """It fetches as `items` does."""
+        """Returns every client's `Rows`, fetched as by `items`.
+
+        Example:
+            >>> with ds.ClientStore("clients.store", "w") as store:
+            ...     store.add_partitioned({"user": ["ann", "ann", "bo"], "stars": [5, 3, 4]}, "user")
+            >>> with ds.arrays.open_store("clients.store") as clients:
+            ...     sum(len(rows) for rows in clients.values())
+            3
+        """
         return _Values(self)
 
     def _each(self) -> Iterator[tuple[str, Rows]]:
+        """Yields each client's id and rows, and lets the source fetch ahead."""
         for (client_id, _, _), client in self._clients.source.read_each(self._clients.entries()):
             yield client_id, self._rows(client_id, client, self._splits)
 
@@ -48,7 +72,15 @@ class ArrayStore(ClientMapping[Rows, "ArrayStore"]):
         return types.MappingProxyType(metadata.decode(self._clients.source.metadata_bytes()))
 
     def counts(self) -> dict[str, int]:
-        """Returns each client's number of elements, without reading them."""
+        """Returns each client's number of elements, without reading them.
+
+        Example:
+            >>> with ds.ClientStore("clients.store", "w") as store:
+            ...     store.add_partitioned({"user": ["ann", "ann", "bo"], "stars": [5, 3, 4]}, "user")
+            >>> with ds.arrays.open_store("clients.store") as clients:
+            ...     clients.counts()
+            {'ann': 2, 'bo': 1}
+        """
         return splits.counts(self._clients.entries(), self._splits, lambda client_id: len(self[client_id]))
 
     def round(self, round_number: int, run: str = "default") -> dict[str, Rows]:
@@ -57,6 +89,14 @@ class ArrayStore(ClientMapping[Rows, "ArrayStore"]):
         Raises:
             KeyError: the round is not pinned.
             SerializationError: it was pinned with preprocessing, which only TensorFlow can run.
+
+        Example:
+            >>> with ds.ClientStore("clients.store", "w") as store:
+            ...     store.add_partitioned({"user": ["ann", "ann", "bo"], "stars": [5, 3, 4]}, "user")
+            ...     store.pin_round(1, ["bo"])
+            >>> with ds.arrays.open_store("clients.store") as clients:
+            ...     clients.round(1)["bo"][:]["stars"].tolist()
+            [4]
         """
         key, source = arguments.round_key(run, round_number), self._clients.source
 
@@ -75,7 +115,17 @@ class ArrayStore(ClientMapping[Rows, "ArrayStore"]):
         return source.consistently(read)
 
     def close(self) -> None:
-        """Closes the store, for its subsets and splits too."""
+        """Closes the store, for its subsets and splits too.
+
+        Example:
+            >>> with ds.ClientStore("clients.store", "w") as store:
+            ...     store.add_partitioned({"user": ["ann", "ann", "bo"], "stars": [5, 3, 4]}, "user")
+            >>> clients = ds.arrays.open_store("clients.store")
+            >>> rows = clients["ann"]
+            >>> clients.close()
+            >>> len(rows)
+            2
+        """
         self._clients.source.close()
 
     def __enter__(self) -> "ArrayStore":
@@ -106,6 +156,7 @@ class ArrayStore(ClientMapping[Rows, "ArrayStore"]):
         return list(self._splits)
 
     def _rows(self, client_id: str, client: Stored, sides: Iterable[Split]) -> Rows:
+        """Decodes a client, and returns the rows that the splits keep."""
         with arguments.naming(client_id):
             rows_format = stored_rows.of_graph(client.graph)
             if rows_format is None:
@@ -117,6 +168,8 @@ class ArrayStore(ClientMapping[Rows, "ArrayStore"]):
 
 
 class _Items(ItemsView[str, Rows]):
+    """The view that `ArrayStore.items` returns."""
+
     _mapping: ArrayStore
 
     def __iter__(self) -> Iterator[tuple[str, Rows]]:
@@ -124,6 +177,8 @@ class _Items(ItemsView[str, Rows]):
 
 
 class _Values(ValuesView[Rows]):
+    """The view that `ArrayStore.values` returns."""
+
     _mapping: ArrayStore
 
     def __iter__(self) -> Iterator[Rows]:
@@ -132,6 +187,7 @@ class _Values(ValuesView[Rows]):
 
 @functools.lru_cache(maxsize=16)
 def _form_of(rows_format: RowsFormat) -> Form:
+    """Returns the structure of the elements, after checking that the stored columns fit it."""
     form = Form(rows_format.element_spec)
     if tuple(form.leaves) != rows_format.leaves:
         raise CorruptDataError("The store is damaged: the columns do not fit the element spec.")
@@ -139,6 +195,7 @@ def _form_of(rows_format: RowsFormat) -> Form:
 
 
 def _not_rows(client: Stored) -> SerializationError:
+    """Returns the error for a client that only TensorFlow can read."""
     remedy = 'Write it with record="all".'
     if client.graph:
         return SerializationError(f"It is a pipeline, and not just its elements, so it needs TensorFlow. {remedy}")

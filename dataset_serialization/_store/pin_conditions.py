@@ -1,6 +1,7 @@
-"""What a pinned round needs besides its data to give the same elements again. See docs/store-format.md.
+"""Notes and checks what a pinned round needs, besides its data, to give the same elements again.
 
-A pin holds its conditions as its first step, so whatever copies a pin's steps copies them too.
+That is the version of the seeding rules, and the digests of the outside files that the round reads. A pin holds its
+conditions as its first step, so whatever copies a pin's steps copies them too. See docs/store-format.md.
 """
 
 import dataclasses
@@ -50,6 +51,7 @@ class Conditions:
     files: dict[str, dict[str, Digests]]
 
     def to_stored(self) -> Stored:
+        """Returns the conditions as the step that a pin holds."""
         graph = stored.make_graph({"kind": stored.CONDITIONS})
         return Stored(graph, stored.pack(graph, [], vars(self)), Facts(0)).joined()
 
@@ -101,6 +103,7 @@ def _endings(path: str) -> Iterator[str]:
 
 
 def _is_unchanged(path: str, noted: Digest) -> bool:
+    """Returns whether the file is as it was noted. It is hashed only if its time alone has changed."""
     found = os.stat(path)
     if found.st_size != noted.size:
         return False

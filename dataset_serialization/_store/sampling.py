@@ -1,4 +1,7 @@
-"""The draws behind cohorts and splits. Experiments depend on them, so they never change."""
+"""Draws the random numbers behind cohorts, splits and partitions. Experiments depend on them, so they never change.
+
+All come from hashes, since NumPy does not promise the same draws in its next version.
+"""
 
 import hashlib
 import itertools
@@ -33,20 +36,23 @@ def stable_number(text: str) -> int:
 
 
 def random_words(text: str, count: int) -> np.ndarray:
-    """Returns numbers of 64 bits that depend only on the text. NumPy's own streams may change between versions."""
+    """Returns `count` numbers of 64 bits that depend only on the text."""
     return np.frombuffer(hashlib.shake_256(text.encode("utf-8", "surrogatepass")).digest(8 * count), "<u8")
 
 
 def permutation(text: str, count: int) -> np.ndarray:
+    """Returns the numbers below `count` in an order that depends only on the text."""
     return np.argsort(random_words(text, count), kind="stable")
 
 
 def held_out(fraction: float, count: int) -> int:
+    """Returns how many of `count` items are on the test side of a split."""
     return math.floor(fraction * count + 0.5)
 
 
 def held_out_clients(fraction: float, seed: int, client_ids: Sequence[str]) -> set[str]:
-    """Ranks each client by its own id, so that one more client moves at most one other."""
+    """Returns the clients on the test side of a split by clients."""
+    # Each client is ranked by its own id, so that one more client moves at most one other.
     ranked = sorted(client_ids, key=lambda client_id: (stable_number(f"clients {seed} {client_id}"), client_id))
     return set(ranked[: held_out(fraction, len(ranked))])
 
@@ -57,7 +63,7 @@ def uniform(name: str, count: int) -> np.ndarray:
 
 
 def dirichlet(name: str, alpha: float, draws: int, size: int) -> np.ndarray:
-    """Returns rows of `size` shares that add up to 1."""
+    """Returns `draws` rows of `size` shares that add up to 1, from a symmetric Dirichlet distribution."""
     # Gamma(a) is Gamma(a + 1) * U ** (1 / a). In logarithms, since with a small `alpha` it rounds to zero.
     count = draws * size
     scaled = alpha * _log_gamma(name, alpha + 1, count) + np.log(uniform(f"{name} power", count))
@@ -68,7 +74,10 @@ def dirichlet(name: str, alpha: float, draws: int, size: int) -> np.ndarray:
 
 
 def _log_gamma(name: str, shape: float, count: int) -> np.ndarray:
-    """The method of Marsaglia and Tsang (2000), for a shape of 1 or more. All results lack one constant term."""
+    """Returns the logarithms of gamma variates, all without one constant term, for a shape of 1 or more.
+
+    The method is that of Marsaglia and Tsang (2000).
+    """
     d = shape - 1 / 3
     logs, pending = np.empty(count), np.arange(count)
     for attempt in itertools.count():

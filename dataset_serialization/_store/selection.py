@@ -1,4 +1,4 @@
-"""Some or all of a store's clients, and the calls that need only their ids."""
+"""Chooses some or all of a store's clients, and gives views the calls that need only the ids."""
 
 import abc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ class _Lookup(NamedTuple):
     existing_ids: list[str]
 
     def still_holds(self, ids_version: tuple[Any, int], chosen_count: int) -> bool:
-        """True if no client was deleted since, and none was added that could be among the chosen."""
+        """Returns whether no client was deleted since, and none was added that could be among the chosen."""
         (mark_then, count_then), (mark, count) = self.ids_version, ids_version
         had_all = len(self.existing_ids) == chosen_count
         return mark == mark_then and (count >= count_then if had_all else count == count_then)
@@ -38,6 +38,7 @@ class Selection:
         self._last_lookup: _Lookup | None = None
 
     def chosen(self) -> list[str] | None:
+        """Returns the chosen ids, or None if all clients are selected."""
         return None if self._chosen is None else list(self._chosen)
 
     def entries(self) -> Iterable[Entry]:
@@ -70,15 +71,18 @@ class Selection:
         return (self._chosen is None or name in self._chosen) and bool(self.source.find([name]))
 
     def require(self, client_ids: Sequence[str]) -> list[Entry]:
+        """Returns those clients, or raises `KeyError` for one that is missing or not selected."""
         for client_id in client_ids:
             self._check_chosen(client_id)
         return self.source.require(client_ids)
 
     def read(self, client_id: str) -> Stored:
+        """Returns one client's bytes, or raises `KeyError`."""
         self._check_chosen(client_id)
         return self.source.read(client_id)
 
     def read_many(self, client_ids: Sequence[str]) -> list[Stored]:
+        """Returns the bytes of those clients, all from one state of the store."""
         return self.source.consistently(lambda: self.source.fetch(self.require(client_ids)))
 
     def _check_chosen(self, client_id: str) -> None:
@@ -86,6 +90,7 @@ class Selection:
             raise KeyError(client_id)
 
     def sample(self, size: int, round_number: int, seed: int, among: Iterable[str] | None) -> list[str]:
+        """Draws a cohort. The arguments are those of `ClientStore.sample`."""
         given = {"size": size, "round_number": round_number, "seed": seed}
         draw = {name: arguments.integer(value, name) for name, value in given.items()}
         if among is None and self._chosen is None:
@@ -94,10 +99,12 @@ class Selection:
         return [population[position] for position in sampling.draw(len(population), **draw)]
 
     def subset(self, client_ids: Iterable[str]) -> "Selection":
+        """Returns a selection of those clients, or raises `KeyError` for one that is not in this one."""
         version = self.source.ids_version()  # Taken first, so that a change during the lookup is noticed later.
         return self._of_existing(self._present(client_ids, "client_ids"), version)
 
     def _present(self, client_ids: Iterable[str], what: str) -> list[str]:
+        """Returns the ids in sorted order, after checking that each is a selected client's."""
         in_order = arguments.sorted_ids(client_ids, what)
         self.require(in_order)
         return in_order
@@ -149,11 +156,28 @@ class ClientMapping(Mapping[str, Value], Generic[Value, View]):
         Raises:
             ValueError: there are fewer than `size` clients to draw from.
             KeyError: an id in `among` is not a client's.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+            >>> store.sample(1, round_number=7) == store.sample(1, round_number=7)
+            True
+            >>> sorted(store.sample(2, round_number=8))
+            ['ann', 'bo']
+            >>> store.close()
         """
         return self._clients.sample(size, round_number, seed, among)
 
     def subset(self, client_ids: Iterable[str]) -> View:
-        """Returns a view of those clients, in sorted order. Raises `KeyError` for an id that is not a client's."""
+        """Returns a view of those clients, in sorted order. Raises `KeyError` for an id that is not a client's.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+            >>> list(store.subset(["bo"]))
+            ['bo']
+            >>> store.close()
+        """
         return self._over(self._clients.subset(client_ids))
 
     def split(self, test_fraction: float, *, seed: int = 0, by: str = "examples") -> tuple[View, View]:
@@ -164,6 +188,14 @@ class ClientMapping(Mapping[str, Value], Generic[Value, View]):
             seed: chooses them.
             by: "examples" splits each client, and keeps the order on each side. Reading a client that is endless or
                 reshuffles is then a `ValueError`. "clients" deals out the present clients, whole.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+            >>> train, test = store.split(0.25)
+            >>> train.counts(), test.counts()
+            ({'ann': 3, 'bo': 1}, {'ann': 1, 'bo': 1})
+            >>> store.close()
         """
         fraction, seed = splits.checked_arguments(test_fraction, seed, by)
         if by == "clients":

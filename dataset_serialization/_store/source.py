@@ -1,4 +1,4 @@
-"""The one interface through which clients' bytes are read, wherever they are kept."""
+"""Defines the one interface through which clients' bytes are read, wherever they are kept."""
 
 import abc
 import dataclasses
@@ -39,7 +39,7 @@ class Pin:
 
 
 class ClientSource(abc.ABC):
-    """Each call sees one state of the store, and any thread may call.
+    """Reads the clients, rounds and notes of a store. Each call sees one state of it, and any thread may call.
 
     Attributes:
         location: the path or URL, as messages show it.
@@ -48,7 +48,8 @@ class ClientSource(abc.ABC):
     location: str
 
     @abc.abstractmethod
-    def count(self) -> int: ...
+    def count(self) -> int:
+        """Returns the number of clients."""
 
     @abc.abstractmethod
     def scan(self) -> Iterable[Entry]:
@@ -79,14 +80,16 @@ class ClientSource(abc.ABC):
         """Returns what `metadata.encode` wrote, or no bytes."""
 
     @abc.abstractmethod
-    def runs(self) -> list[str]: ...
+    def runs(self) -> list[str]:
+        """Returns the names of the runs that have a pinned round, in order."""
 
     @abc.abstractmethod
-    def rounds(self, run: str) -> list[int]: ...
+    def rounds(self, run: str) -> list[int]:
+        """Returns the numbers of the run's pinned rounds, in order."""
 
     @abc.abstractmethod
     def pinned(self, run: str, round_number: int) -> Pin:
-        """Raises `arguments.not_pinned` if there is no such round."""
+        """Returns a pinned round, or raises `arguments.not_pinned` if there is none."""
 
     @abc.abstractmethod
     def storage_facts(self) -> dict[str, int]:
@@ -105,7 +108,8 @@ class ClientSource(abc.ABC):
         """Raises `ValueError` after `close`."""
 
     @abc.abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Releases the files and connections. Any later read raises `ValueError`."""
 
     def consistently(self, work: Callable[[], T]) -> T:
         """Calls `work`, all of whose reads in this thread see one state. A source that can change overrides this."""
@@ -116,20 +120,20 @@ class ClientSource(abc.ABC):
         return None, self.count()
 
     def groups(self, entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-        """Yields the entries in runs that are best fetched at once, and that fit in memory."""
+        """Yields the entries in groups that are best fetched at once, and that fit in memory."""
         return ([entry] for entry in entries)
 
     def fetch_each(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Stored]]:
-        """As `fetch`, for any number of clients."""
+        """Yields each entry with its bytes. It fetches a group at a time, so any number fits in memory."""
         for group in self.groups(entries):
             yield from zip(group, self.fetch(group), strict=True)
 
     def read_each(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Stored]]:
-        """As `read` for each in turn. A source that never changes can fetch them ahead."""
+        """Yields each entry with the client's present bytes. A source that never changes can fetch ahead."""
         return ((entry, self.read(entry.client_id)) for entry in entries)
 
     def require(self, client_ids: Sequence[str]) -> list[Entry]:
-        """As `find`, with a `KeyError` for the first client that is missing."""
+        """Returns the clients in the given order, or raises `KeyError` for the first that is missing."""
         entries = self.find(client_ids)
         if len(entries) != len(client_ids):
             found = {entry.client_id for entry in entries}

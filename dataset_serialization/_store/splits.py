@@ -1,4 +1,4 @@
-"""One side of `split(by="examples")`, as a step of a view."""
+"""Decides which of a client's examples are on each side of `split(by="examples")`."""
 
 import dataclasses
 import functools
@@ -16,7 +16,14 @@ from dataset_serialization._store.stored import Facts, Stored
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Attributes: depth: how many splits come before it, so that a second with the same seed draws anew."""
+    """One side of a split, as a step of a view.
+
+    Attributes:
+        fraction: the share of the examples that is on the test side.
+        seed: chooses those examples.
+        depth: how many splits come before it, so that a second one with the same seed draws anew.
+        is_test: whether this is the test side.
+    """
 
     fraction: float
     seed: int
@@ -31,23 +38,27 @@ class Split:
         return is_test == self.is_test
 
     def size(self, count: int) -> int:
+        """Returns how many of `count` examples are on this side."""
         held_out = sampling.held_out(self.fraction, count)
         return held_out if self.is_test else count - held_out
 
     def apply(self, client_id: str, table: Table) -> Table:
+        """Returns the rows that are on this side, in their order."""
         return table[np.flatnonzero(self.keeps(client_id, table.count))]
 
     def to_stored(self) -> Stored:
+        """Returns the step as a pin holds it."""
         graph = stored.make_graph({"kind": stored.SPLIT})
         return Stored(graph, stored.pack(graph, [], dataclasses.asdict(self)), Facts(0)).joined()
 
 
 def sides(fraction: float, seed: int, depth: int) -> tuple[Split, Split]:
+    """Returns the train side and the test side."""
     return Split(fraction, seed, depth, False), Split(fraction, seed, depth, True)
 
 
 def from_stored(step: Stored) -> Split | None:
-    """Returns None for another kind of step."""
+    """Returns the split that a pinned step holds, or None for another kind of step."""
     if stored.open_graph(step.graph)[0]["kind"] != stored.SPLIT:
         return None
     fields, _ = stored.unpack(step.graph, step.data)
@@ -57,6 +68,7 @@ def from_stored(step: Stored) -> Split | None:
 
 
 def size_after(sides: Sequence[Split], count: int) -> int:
+    """Returns how many of `count` examples remain after all the splits."""
     return functools.reduce(lambda size, side: side.size(size), sides, count)
 
 
@@ -72,6 +84,7 @@ def counts(entries: Iterable[Entry], sides: Sequence[Split], count_by_reading: C
 
 
 def checked_arguments(test_fraction: float, seed: int, by: str) -> tuple[float, int]:
+    """Checks the arguments of `split`, and returns the fraction and the seed."""
     if by not in ("examples", "clients"):
         raise (ValueError if isinstance(by, str) else TypeError)(f"by must be 'examples' or 'clients', not {by!r}.")
     if isinstance(test_fraction, bool) or not isinstance(test_fraction, numbers.Real):

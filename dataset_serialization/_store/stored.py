@@ -1,4 +1,8 @@
-"""A client's stored form: bytes that any process can make, and read, with no database. See docs/store-format.md."""
+"""Packs and unpacks a client's stored form, which any process can do with no database. See docs/store-format.md.
+
+A stored form is two runs of bytes. The *graph* is what many clients share: a JSON header and, for a pipeline, its ops.
+The *data* is one client's own, and ends with a checksum of both.
+"""
 
 import functools
 import json
@@ -29,7 +33,7 @@ class Facts(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """A client, or a step of a view.
+    """The bytes of a client, or of a step of a view.
 
     Attributes:
         graph: all that clients which differ only in their data have in common. If it is empty, `data` is a blob.
@@ -41,10 +45,11 @@ class Stored(NamedTuple):
     facts: Facts
 
     def buffers(self) -> Iterator[Buffer]:
+        """Returns the data as an iterator of buffers."""
         return self.data if isinstance(self.data, Iterator) else iter([self.data])
 
     def joined(self) -> "Stored":
-        """Returns it with its data as `bytes`, so that it pickles."""
+        """Returns a copy whose data is `bytes`, so that it pickles."""
         return self._replace(data=b"".join(self.buffers()))
 
 
@@ -54,6 +59,7 @@ def checksum(client: Stored) -> bytes:
 
 
 def make_graph(header: dict[str, Any], parts: Sequence[Buffer] = ()) -> bytes:
+    """Returns the bytes of a graph with this header and these parts."""
     return b"".join(pack(b"", [[part] for part in parts], header))
 
 
@@ -79,7 +85,7 @@ def pack(
 
 
 def pack_one(graph: bytes, pieces: Sequence[Buffer]) -> bytes:
-    """What `pack` gives for one part and no header, several times faster."""
+    """Returns what `pack` gives for one part and no header. It is several times faster for a small client."""
     crc = _crc_of(graph)
     for piece in pieces:
         crc = zlib_ng.crc32(piece, crc)
@@ -87,6 +93,7 @@ def pack_one(graph: bytes, pieces: Sequence[Buffer]) -> bytes:
 
 
 def _laid_out(parts: Iterable[Iterable[Buffer]], header: Any) -> Iterator[Buffer]:
+    """Yields the parts, each aligned, and then the index that holds the header and their sizes."""
     sizes, position = [], 0
     for part in parts:
         yield bytes(-position % _memory.ALIGNMENT)
@@ -100,6 +107,7 @@ def _laid_out(parts: Iterable[Iterable[Buffer]], header: Any) -> Iterator[Buffer
 
 
 def _deflated(pieces: Iterator[Buffer]) -> Iterator[bytes]:
+    """Yields the pieces compressed, and then their original size and the mark of compressed data."""
     packed_size = size = 0
     for chunk in (chunk for piece in pieces for chunk in _files.slices(piece)):
         size += len(chunk)
@@ -136,6 +144,7 @@ def unpack(graph: bytes, data: Buffer) -> tuple[Any, list[memoryview]]:
 
 
 def _inflated(body: memoryview) -> memoryview:
+    """Expands compressed data, within the limit on how far it may grow."""
     packed, size = body[:-8], int.from_bytes(body[-8:], "little")
     limits.check("bytes once expanded", size, limits.max_expanded_bytes(len(packed)))
     buffer, position = _memory.aligned_buffer(size).data, 0

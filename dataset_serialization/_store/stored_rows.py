@@ -1,4 +1,4 @@
-"""The stored form of a client that is nothing but its elements. It needs no TensorFlow in either direction."""
+"""Writes and reads a client that is nothing but its elements. Neither needs TensorFlow."""
 
 import functools
 import itertools
@@ -33,6 +33,7 @@ class RowsFormat:
             self._packer = Packer(self.leaves)
 
     def write(self, table: Table, options: WriterOptions, attributes: Buffer = b"") -> Stored:
+        """Returns the table as a stored client. `attributes` is what `Traits.packed` returns."""
         return self._of_pieces(self._packer.chunks(table), table.count, options, attributes)
 
     def write_runs(self, table: Table, bounds: Sequence[int], options: WriterOptions) -> Iterator[Stored]:
@@ -41,6 +42,7 @@ class RowsFormat:
         return (self._of_pieces(pieces, stop - start, options, b"") for pieces, (start, stop) in runs)
 
     def _of_pieces(self, pieces: list[Buffer], count: int, options: WriterOptions, attributes: Buffer) -> Stored:
+        """Returns a stored client from the packed pieces of its rows."""
         size = sum(map(len, pieces))
         if size < CHUNK_BYTES and not attributes and options.compression is None:
             data = stored.pack_one(self.graph, pieces)
@@ -57,7 +59,7 @@ class RowsFormat:
 
 
 def for_spec(element_spec: Any, leaves: Sequence[Leaf], **more: Any) -> RowsFormat:
-    """Takes the spec as JSON. `more` goes into the graph's header."""
+    """Returns the format for elements whose spec has that JSON. `more` goes into the graph's header."""
     header = {"kind": stored.ROWS, "element_spec": element_spec, "leaves": leaf_kinds.to_json(leaves), **more}
     return for_header(header)
 
@@ -74,12 +76,12 @@ def _for_header(header: str) -> RowsFormat:
 
 @functools.lru_cache(maxsize=16)
 def of_graph(graph: bytes) -> RowsFormat | None:
-    """Returns None for a client of another kind."""
+    """Returns the format of the clients that share this graph, or None if they are not rows."""
     return RowsFormat(graph) if graph and stored.open_graph(graph)[0]["kind"] == stored.ROWS else None
 
 
 def within_limit(chunks: Iterator[Buffer], options: WriterOptions, size: int = 0) -> Iterator[Buffer]:
-    """`size` counts toward the limit too."""
+    """Passes the chunks on, and raises once they pass the size limit. `size` bytes count as written already."""
     for chunk in chunks:
         size += len(chunk)
         options.check_size(size)

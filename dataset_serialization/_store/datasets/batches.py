@@ -1,4 +1,4 @@
-"""Clients whose rows are recorded batches.
+"""Describes the batches of a client whose rows are recorded batches.
 
 Keras and `tf.distribute` find a batch size only where a `batch` stage makes the elements. So the reader takes such rows
 apart and batches them again, by the field `batches` of their header: the size, and then how far each shorter batch is
@@ -48,6 +48,6 @@ def measured(size: int, leaves: Sequence[Leaf], table: Table) -> Batches | None:
 
 
 def are_misstated(rows_format: RowsFormat, table: Table) -> bool:
-    """Whether the header is untrue of the rows. Release 2 left it as it was when it appended to a client."""
+    """Returns whether the header is untrue of the rows. Release 2 did not update it when it appended rows."""
     batches = stated(rows_format, table.count)
     return batches is not None and batches != measured(batches.size, rows_format.leaves, table)

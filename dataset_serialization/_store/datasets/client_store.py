@@ -1,4 +1,4 @@
-"""`ClientStore`: the public face of a store."""
+"""Defines `ClientStore`, which adds writing and pinned rounds to the calls of a view."""
 
 import dataclasses
 import itertools
@@ -45,6 +45,13 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
         FileNotFoundError: there is no such store, or no folder to create it in.
         CorruptDataError: the file is not a store, or is damaged.
         SerializationError: the store's format is newer than this release.
+
+    Example:
+        >>> with ds.ClientStore("clients.store", "w") as store:
+        ...     store["ann"] = tf.data.Dataset.range(3)
+        >>> with ds.ClientStore("clients.store") as store:
+        ...     [int(x) for x in store["ann"]]
+        [0, 1, 2]
     """
 
     __module__ = "dataset_serialization"
@@ -80,7 +87,15 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
 
     @property
     def metadata(self) -> Mapping[str, Any]:
-        """The user's own notes: what JSON can hold, and NumPy arrays. Assign a dict to replace them."""
+        """The user's own notes: what JSON can hold, and NumPy arrays. Assign a dict to replace them.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.metadata = {"classes": ["cat", "dog"]}
+            >>> store.metadata["classes"]
+            ['cat', 'dog']
+            >>> store.close()
+        """
         return types.MappingProxyType(metadata.decode(self._clients.source.metadata_bytes()))
 
     @metadata.setter
@@ -101,6 +116,13 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
 
         Raises:
             ValueError: a dataset does not fit the shared spec. The message names the client and the field.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.update((f"user {n}", tf.data.Dataset.range(n)) for n in (1, 2))
+            >>> store.counts()
+            {'user 1': 1, 'user 2': 2}
+            >>> store.close()
         """
         pairs = ((key, other[key]) for key in other.keys()) if hasattr(other, "keys") else other  # noqa: SIM118
         file = self._file()
@@ -114,7 +136,16 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
         file.atomically(put_all)
 
     def popitem(self) -> tuple[str, tf.data.Dataset]:
-        """Deletes the first client and returns it, without listing the others."""
+        """Deletes the first client and returns it, without listing the others.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+            >>> client_id, dataset = store.popitem()
+            >>> client_id, list(store)
+            ('ann', ['bo'])
+            >>> store.close()
+        """
 
         def pop_first(writer: Writer) -> tuple[str, tf.data.Dataset]:
             if not self:
@@ -125,7 +156,16 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
         return self._file().atomically(pop_first)
 
     def clear(self) -> None:
-        """Deletes every client, in one transaction. Pinned rounds and the metadata stay."""
+        """Deletes every client, in one transaction. Pinned rounds and the metadata stay.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+            >>> store.clear()
+            >>> len(store)
+            0
+            >>> store.close()
+        """
 
         def delete_all(writer: Writer) -> None:
             for client_id in self:
@@ -149,6 +189,13 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
         Raises:
             ValueError: a key is a client already, and `if_exists` is "error". Or `key_fn` is a partitioner, and the
                 store has numbered clients that are not among its ids; call `clear()` first.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.add_partitioned({"user": ["ann", "bo", "ann"], "stars": [5, 3, 4]}, "user")
+            >>> store.counts()
+            {'ann': 2, 'bo': 1}
+            >>> store.close()
         """
         partitioning.add(self._file(), pooled, key_fn, drop_key, if_exists, self._options, self._loader)
 
@@ -170,12 +217,31 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
             ValueError: the run has already pinned this round, an id is repeated, a client needs a `seed`, the datasets
                 of a mapping are not what would be pinned, or `check_files` is true and the files cannot be known.
             KeyError: an id is not in the store.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+            >>> store.pin_round(1, ["ann", "bo"])
+            >>> del store["ann"]
+            >>> list(store.round(1))
+            ['ann', 'bo']
+            >>> store.close()
         """
         checked_seed = None if seed is None else arguments.integer(seed, "seed")
         self._pin(round_number, client_ids, run, checked_seed, check_files)
 
     def unpin_round(self, round_number: int, run: str = "default") -> None:
-        """Forgets a pinned round, and any data that only it used. Raises `KeyError` if it is not pinned."""
+        """Forgets a pinned round, and any data that only it used. Raises `KeyError` if it is not pinned.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+            >>> store.pin_round(1, ["ann"])
+            >>> store.unpin_round(1)
+            >>> store.rounds()
+            []
+            >>> store.close()
+        """
         self._file().atomically(lambda writer: writer.unpin(*arguments.round_key(run, round_number)))
 
     def round(self, round_number: int, run: str = "default") -> dict[str, tf.data.Dataset]:
@@ -185,26 +251,69 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
             KeyError: the round is not pinned.
             SerializationError: an outside file has changed since the pin, or the pin is from a newer release.
             NotAllowedError: a client or the pinned preprocessing needs more than `allow` and `read_from` grant.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+            >>> store.pin_round(1, ["bo"])
+            >>> store["bo"] = tf.data.Dataset.range(100)
+            >>> [int(x) for x in store.round(1)["bo"]]
+            [0, 1]
+            >>> store.close()
         """
         return pinning.replay(self._clients.source, self._loader, *arguments.round_key(run, round_number))
 
     def rounds(self, run: str = "default") -> list[int]:
-        """Returns the numbers of the run's pinned rounds, in order."""
+        """Returns the numbers of the run's pinned rounds, in order.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+            >>> store.pin_round(3, ["ann"], run="baseline")
+            >>> store.rounds("baseline")
+            [3]
+            >>> store.close()
+        """
         return self._clients.source.rounds(arguments.client_id(run, "run"))
 
     def runs(self) -> list[str]:
-        """Returns the names of the runs that have a pinned round, in order."""
+        """Returns the names of the runs that have a pinned round, in order.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+            >>> store.pin_round(3, ["ann"], run="baseline")
+            >>> store.runs()
+            ['baseline']
+            >>> store.close()
+        """
         return self._clients.source.runs()
 
     def compact(self) -> None:
         """Gives back the space that nothing uses. While it works, it needs room for two copies of what remains.
 
         It waits up to `timeout` for the reads in progress, and warns if one has kept the file from shrinking.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+            >>> del store["ann"]
+            >>> store.compact()
+            >>> store.close()
         """
         self._file().database.vacuum()
 
     def close(self) -> None:
-        """Closes the store and its views. Every change is saved already; the last to close leaves one file."""
+        """Closes the store and its views. Every change is saved already; the last to close leaves one file.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store["ann"] = tf.data.Dataset.range(2)
+            >>> dataset = store["ann"]
+            >>> store.close()
+            >>> [int(x) for x in dataset]
+            [0, 1]
+        """
         self._clients.source.close()
 
     def __enter__(self) -> "ClientStore":
@@ -226,6 +335,7 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
         self._options = _options.WriterOptions(**state["options"])
 
     def _file(self) -> SqliteStore:
+        """Returns the SQLite store to write to, or raises if this store is published."""
         return opening.for_writing(self._clients.source)
 
 

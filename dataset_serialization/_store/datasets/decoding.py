@@ -206,3 +206,10 @@ def to_pipeline(form: Stored, allow: Allow, stand_ins: bool, to_run: bool = True
 def traits_of(form: Stored) -> Traits:
     """Returns the traits of a client's bytes."""
     return decode(form).traits()
+
+
+def to_dataset(form: Stored, allow: Allow) -> tf.data.Dataset:
+    """Returns the dataset of a client's bytes."""
+    from dataset_serialization._store.datasets import loading
+
+    return loading.as_written(decode(form), allow)

@@ -1,4 +1,4 @@
-"""From a dataset to a client's stored form."""
+"""Encodes a dataset as a stored client, in the smallest of the three forms that holds it. `decoding` lists them."""
 
 import base64
 from typing import Any, NamedTuple
@@ -56,7 +56,7 @@ def put(
 
 
 def put_encoded(store: SqliteStore, writer: Writer, client_id: str, encoded: Encoded, options: WriterOptions) -> None:
-    """Stores what this user's own worker wrote."""
+    """Stores a client that a worker has encoded. It is not audited, since the worker is this user's own."""
     shared = store.spec_document()
     if shared is None:
         writer.set_spec(encoded.spec_document)
@@ -84,11 +84,12 @@ def fit(dataset: tf.data.Dataset, shared: Any, first_spec: Any = None) -> tf.dat
 
 
 def _coerced(dataset: tf.data.Dataset, element_spec: Any) -> tf.data.Dataset:
+    """Returns the dataset in another spec, with its attributes."""
     return traits.copied(dataset, coerce_dataset_elements(dataset, element_spec))
 
 
 def encode(dataset: tf.data.Dataset, options: WriterOptions, spec_document: Any = None) -> Encoded:
-    """`spec_document` is given where the dataset has stand-ins for the classes of its elements."""
+    """Returns a dataset as a stored client. Pass `spec_document` if it has stand-ins for its elements' classes."""
     datasets.check_is_dataset(dataset)
     document = codec.encode(dataset.element_spec) if spec_document is None else spec_document
     own = Traits.of(dataset, options)
@@ -100,7 +101,7 @@ def encode(dataset: tf.data.Dataset, options: WriterOptions, spec_document: Any 
 def of_pipeline(
     pipeline: Pipeline, spec_document: Any, cardinality: int, options: WriterOptions, own: Traits = traits.NO_TRAITS
 ) -> Stored:
-    """Takes a pipeline that means the same in any process."""
+    """Returns the stored form of a pipeline that the writer has prepared: rows, else a graph, else a blob."""
     attributes = own.packed()
     marks: dict[str, Any] = {"traits": True} if attributes else {}
     if rows := _plain_rows_of(pipeline):
@@ -128,7 +129,13 @@ def of_pipeline(
 
 
 class _PlainRows(NamedTuple):
-    """Attributes: options: the dataset's `tf.data.Options`, as a message."""
+    """A pipeline that is nothing but its elements.
+
+    Attributes:
+        table: the elements.
+        options: the dataset's `tf.data.Options`, as a message.
+        batches: set if the elements are recorded batches.
+    """
 
     table: Table
     options: bytes = b""
@@ -136,7 +143,7 @@ class _PlainRows(NamedTuple):
 
 
 def table_of(dataset: tf.data.Dataset) -> Table:
-    """Makes one pass, unless the elements are at hand."""
+    """Returns a dataset's elements as a table. It makes one pass, unless they are in memory already."""
     rows = None if datasets.overrides_iteration(dataset) else _plain_rows_of(from_stages.capture(dataset))
     rows = rows or _plain_rows_of(_writer.prepare(dataset, _RECORD_ALL)[0])
     if rows is None:
@@ -145,6 +152,7 @@ def table_of(dataset: tf.data.Dataset) -> Table:
 
 
 def _plain_rows_of(pipeline: Pipeline) -> _PlainRows | None:
+    """Returns the rows of a pipeline that is nothing but its elements and options, or None."""
     stage, options = pipeline.root, b""
     while stage.op == "OptionsDataset" and not stage.controls:
         options = stage.attr("serialized_options").s + options  # Messages merge, as the stages' options do.
@@ -154,6 +162,7 @@ def _plain_rows_of(pipeline: Pipeline) -> _PlainRows | None:
 
 
 def _table_of_stage(stage: Node, leaves: tuple[Leaf, ...]) -> Table | None:
+    """Returns the table whose rows a source stage yields, all and in order, or None."""
     if stage.op == "MapDataset":
         source = RowSource.read_by(stage)
         is_whole = source and row_sources.is_every_number(stage.inputs[0], source.count)
@@ -165,7 +174,8 @@ def _table_of_stage(stage: Node, leaves: tuple[Leaf, ...]) -> Table | None:
 
 
 def _stored_alike(own: tuple[Leaf, ...], wanted: tuple[Leaf, ...]) -> bool:
-    """A store's spec may leave a size open that the client's has."""
+    """Returns whether both kinds of leaves have the same columns."""
+    # Shapes are not compared, since a store's spec may leave a size open that the client's has.
     return len(own) == len(wanted) and all(
         (one.kind, one.dtype) == (other.kind, other.dtype) and _stored_alike(one.parts, other.parts)
         for one, other in zip(own, wanted, strict=True)

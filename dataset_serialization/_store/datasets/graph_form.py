@@ -1,4 +1,4 @@
-"""A pipeline as a graph that many clients share, and the constants that are one client's own."""
+"""Writes and reads a pipeline as a graph that many clients share, and the constants that are one client's own."""
 
 import contextlib
 import math
@@ -31,7 +31,10 @@ class TooLargeError(SizeLimitError):
 
 
 def write(pipeline: Pipeline, header: dict[str, Any], source: Node | None = None) -> tuple[bytes, Any, list[Buffer]]:
-    """Returns the graph, and the header and the parts of the data. `source` stands for the client in a step."""
+    """Returns the pipeline's shared graph, and the header and the parts of its own data.
+
+    In a preprocessing step, `source` is the node that stands for the client.
+    """
     nodes = pipeline.nodes()
     constants = [node for node in nodes if node.op == "Const" and not node.controls and not _is_marker(node)]
     is_shared = _shared(nodes, constants)
@@ -55,12 +58,14 @@ def write(pipeline: Pipeline, header: dict[str, Any], source: Node | None = None
 
 
 def _is_marker(node: Node) -> bool:
-    """A negative number stands for a default or for no limit. `canonical` has to see some of those."""
+    """Returns whether a constant is a negative number, which stands for a default or for no limit."""
+    # Those stay in the graph, since `canonical` has to see some of them.
     number = _number(node)
     return number is not None and number < 0
 
 
 def _number(node: Node) -> int | bool | None:
+    """Returns the value of a scalar int64 or bool constant, or None for any other constant."""
     if node.dtype not in (tf.int64.as_datatype_enum, tf.bool.as_datatype_enum):
         return None
     if node.value is not None:
@@ -70,7 +75,9 @@ def _number(node: Node) -> int | bool | None:
 
 
 def _shared(nodes: list[Node], constants: list[Node]) -> set[Node]:
-    """Where a source holds the client's data, a large constant elsewhere, such as a vocabulary, is everyone's."""
+    """Returns the constants to keep in the shared graph."""
+    # Where a source holds the client's data, a large constant elsewhere, such as a vocabulary, is most likely the same
+    # for all clients.
     data = {source for node in nodes if node.op in _SOURCES for source in node.inputs}
     shared, room = set(), float(_MOST_SHARED_BYTES if data else 0)
     for node in constants:
@@ -82,6 +89,7 @@ def _shared(nodes: list[Node], constants: list[Node]) -> set[Node]:
 
 
 def _serialize(pipeline: Pipeline, nodes: list[Node], arguments: list[tuple[Node, int]]) -> bytes:
+    """Returns the pipeline as a library of functions, in which its constants are the main function's arguments."""
     names = canonical.function_names(pipeline.library.reachable(nodes))
     graph = protos.GraphDef()
     functions = graph.library.function
@@ -92,7 +100,7 @@ def _serialize(pipeline: Pipeline, nodes: list[Node], arguments: list[tuple[Node
 
 
 def _describe(node: Node, parts: list[Buffer]) -> Any:
-    """Returns a number, or a dtype and a shape whose values it adds to `parts`."""
+    """Returns a constant's entry in the header: a number, or a dtype and a shape. The values go into `parts`."""
     if (number := _number(node)) is not None:
         return number
     value = node.tensor() if node.value is None else node.value
@@ -107,6 +115,7 @@ def _describe(node: Node, parts: list[Buffer]) -> Any:
 
 
 def _variant_bytes(value: tf.Tensor) -> bytes:
+    """Returns a composite constant as bytes, or raises `TooLargeError` if they could not be read back."""
     if (proto := tensors.variants_as_proto(value)) is not None:
         with contextlib.suppress(tf.errors.OpError):
             tensors.from_proto(proto)
@@ -139,6 +148,7 @@ def writer_of(header: dict[str, Any]) -> str:
 
 
 def _constant(entry: Any, parts: Iterator[memoryview]) -> Node:
+    """Returns the node for an entry that `_describe` wrote, and takes its values from `parts`."""
     if isinstance(entry, int):
         return constant(entry, tf.bool if isinstance(entry, bool) else tf.int64)
     name, shape = entry
@@ -150,6 +160,7 @@ def _constant(entry: Any, parts: Iterator[memoryview]) -> Node:
 
 
 def _array(dtype: str, shape: Sequence[int], parts: Iterator[memoryview]) -> strings.Array:
+    """Returns the array that the next parts hold, without copying them."""
     if min(shape, default=0) < 0:
         raise CorruptDataError("The store is damaged: a constant has a negative size.")
     if dtype != leaves.STRING:

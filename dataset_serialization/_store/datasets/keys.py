@@ -1,4 +1,4 @@
-"""The key or the label of each pooled element, from a field or from a function."""
+"""Reads the key or the label of each pooled element, from a field or from a function."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -20,7 +20,7 @@ _NUMBERS_AT_ONCE = 2**21  # Python handles each distinct key once for each such 
 
 
 class Reader:
-    """Making one checks what can be known before the elements are read.
+    """Reads one key or label from each element. It checks what it can when it is made, before any element is read.
 
     Attributes:
         what: the argument's name, for messages.
@@ -58,10 +58,12 @@ class Reader:
         return in_order, np.argsort([found[value] for value in in_order])[numbers]
 
     def _call(self, flat: Iterable[tf.Tensor]) -> Any:
+        """Calls the user's function on an element's flat tensors, as `Dataset.map` would."""
         element = specs.from_tensor_list(self._spec, list(flat))
         return self._function(*element) if type(element) is tuple else self._function(element)
 
     def _trace(self) -> None:
+        """Traces the function if TensorFlow can, and notes whether it only picks a field."""
         results = []
 
         @tf.autograph.experimental.do_not_convert
@@ -92,6 +94,7 @@ class Reader:
                     self.field = Field(position if names is None else names[position], position)
 
     def _batches(self, examples: Pooled) -> Iterator[Any]:
+        """Yields the values in batches: from the column, from the traced function, or from eager calls."""
         if self.field is not None:
             yield from _column_batches(examples, self.field, self.what)
             return
@@ -106,7 +109,8 @@ class Reader:
 
 
 def _mapped(elements: tf.data.Dataset, traced: Any) -> tf.data.Dataset:
-    """Runs the function in one thread where it can, since a handover costs more than most keys."""
+    """Returns the dataset of the traced function's results."""
+    # It runs in one thread where it can, since handing an element to another costs more than most keys.
     spec = tf.TensorSpec.from_tensor(traced.outputs[0])
     keys = tf.raw_ops.MapDataset(
         input_dataset=datasets.variant_of(elements),
@@ -121,6 +125,7 @@ def _mapped(elements: tf.data.Dataset, traced: Any) -> tf.data.Dataset:
 
 
 def _column_batches(examples: Pooled, field: Field, what: str) -> Iterator[Any]:
+    """Yields the values of a field in batches, straight from its column."""
     column = examples.table.columns[examples.column_of(field)]
     if not isinstance(column, Stacked) or not pooled.is_one_value(column.values.shape[1:], what):
         raise pooled.not_one_value(what, "an array")
@@ -131,6 +136,7 @@ def _column_batches(examples: Pooled, field: Field, what: str) -> Iterator[Any]:
 
 
 def _distinct(batch: Any) -> tuple[list[Any], np.ndarray]:
+    """Returns the distinct values of a batch, and each value's position among them."""
     batch = batch.ravel() if isinstance(batch, np.ndarray) else batch
     if isinstance(batch, np.ndarray) and batch.dtype != object:
         values, ranks = np.unique(batch, return_inverse=True)
@@ -141,6 +147,7 @@ def _distinct(batch: Any) -> tuple[list[Any], np.ndarray]:
 
 
 def _plain(result: Any, what: str) -> Any:
+    """Returns the result of an eager call as bytes or a Python number."""
     value = result.numpy() if isinstance(result, tf.Tensor) else result
     if isinstance(value, (np.ndarray, np.generic)) and pooled.is_one_value(value.shape, what):
         value = value.item()
@@ -152,6 +159,7 @@ def _plain(result: Any, what: str) -> Any:
 
 
 def to_id(key: Any) -> str:
+    """Returns the client id for a key: its text, or an integer's digits."""
     if isinstance(key, bytes):
         try:
             return key.decode("utf-8", "surrogatepass")
@@ -163,6 +171,7 @@ def to_id(key: Any) -> str:
 
 
 def check_are_classes(labels: list[Any]) -> None:
+    """Raises `ValueError` for a label that is a number but not a whole one."""
     for label in labels:
         if isinstance(label, complex) or (isinstance(label, float) and not label.is_integer()):
             raise ValueError(f"label gave {label}, which is not a class. Pass a function that gives a whole number.")

@@ -1,4 +1,4 @@
-"""Counting the values of one field in each client, for `inspect --by`."""
+"""Counts the values of one field in each client, for `inspect --by`."""
 
 import collections
 import itertools
@@ -47,6 +47,7 @@ def distribution(source: ClientSource, field: str, policy: Policy) -> dict[str, 
 
 
 def _named_leaves(spec: Any, path: str) -> Iterator[tuple[str, tf.TypeSpec]]:
+    """Yields each leaf of a spec with its dotted path, in tf.data's flat order."""
     if not specs.is_nested(spec):
         yield path.removeprefix("."), spec
         return
@@ -56,6 +57,7 @@ def _named_leaves(spec: Any, path: str) -> Iterator[tuple[str, tf.TypeSpec]]:
 
 
 def _position_of(field: str, leaves: dict[str, tf.TypeSpec]) -> int:
+    """Returns the field's position among the leaves, or raises `ValueError` if it cannot be a label."""
     if field not in leaves:
         raise ValueError(f"The elements have no field {field!r}. They have {', '.join(map(repr, leaves))}.")
     spec = leaves[field]

@@ -75,6 +75,7 @@ class Loader:
 
     @property
     def last_preprocessing(self) -> Preprocessing | None:
+        """The last step that is a preprocessing, if any is. It decides the spec of the elements."""
         return next((step for step in reversed(self.steps) if isinstance(step, Preprocessing)), None)
 
     def load(self, client_id: str, form: Stored, seed: int | None = None) -> tf.data.Dataset:

@@ -1,4 +1,4 @@
-"""`add_partitioned`: from pooled examples to clients, with no work by TensorFlow for each client."""
+"""Implements `add_partitioned`. It sorts pooled examples into clients with no work by TensorFlow for each client."""
 
 import itertools
 from collections.abc import Iterator

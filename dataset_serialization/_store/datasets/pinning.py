@@ -1,4 +1,4 @@
-"""Pinning a round and replaying it. A round gives the same elements again, or one of the two is refused."""
+"""Pins a round and replays it. A round gives the same elements again, or one of the two is refused."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -46,6 +46,7 @@ class Request:
     own_clients: Collection[Any]
 
     def seed_of(self, client_id: str) -> int | None:
+        """Returns the seed that the client is replayed with, if the pin has one."""
         return _client_seed(self.seed, self.round_number, client_id)
 
 
@@ -94,7 +95,7 @@ def _conditions(source: ClientSource, entries: Sequence[Entry], loader: Loader, 
 
 
 def _examine(client_id: str, client: Client, loader: Loader, request: Request) -> list[str]:
-    """Refuses now what `replay` would refuse or give otherwise. Returns the outside paths whose files to note."""
+    """Refuses a client that `replay` would refuse or change, and returns the outside paths that it reads."""
     seed, opens_files = request.seed_of(client_id), client.form.facts.reads_outside_files
     if seed is not None and (loader.steps or not isinstance(client, RowsClient)):
         opens_files = file_names.opens_files(restored.pipeline_of(loader.restored(client_id, client, seed)))
@@ -111,7 +112,8 @@ def _examine(client_id: str, client: Client, loader: Loader, request: Request) -
 def _is_what_is_pinned(
     given: tf.data.Dataset, client_id: str, client: Client, loader: Loader, seed: int | None
 ) -> bool:
-    """Whether `given` was loaded as the pinned client will be. Its elements are not compared, as a pass changes it."""
+    """Returns whether `given` was loaded as the pinned client will be."""
+    # Its elements are not compared, since a pass over a dataset can change its next pass.
     found, wanted = loading.origin_of(given), loader.origin(client_id, client.form, seed)
     if found is None or (found.client_id, found.checksum) != (wanted.client_id, wanted.checksum):
         return False
@@ -121,6 +123,7 @@ def _is_what_is_pinned(
 
 
 def _digests_of(path: str) -> Digests:
+    """Returns the digests of the files behind a path, or refuses a path that has none."""
     if digests := pin_conditions.digests_of(path):
         return digests
     raise NotReplayableError(

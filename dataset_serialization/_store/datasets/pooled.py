@@ -1,4 +1,4 @@
-"""What `add_partitioned` is given, as one table."""
+"""Turns what `add_partitioned` is given into one table."""
 
 import collections
 import dataclasses
@@ -22,18 +22,25 @@ from dataset_serialization._tensorflow import datasets, specs
 
 @dataclasses.dataclass(frozen=True)
 class Pooled:
-    """Attributes: times: the arrays of dates and durations as they were given, by the position of their column."""
+    """The examples of all clients, before they are partitioned.
+
+    Attributes:
+        element_spec: that of one example.
+        table: the examples.
+        times: the arrays of dates and durations as they were given, by the position of their column.
+    """
 
     element_spec: Any
     table: Table
     times: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def column_of(self, field: "Field") -> int:
+        """Returns the position of the field's first column in the table."""
         before = arrays.leaves_of(tuple(containers.children(self.element_spec)[1][: field.position]))
         return len(leaf_kinds.fields(before))
 
     def without(self, field: "Field") -> "Pooled":
-        """A class with named fields becomes an `OrderedDict`, since it has no room for one less."""
+        """Returns the examples without a field. A class with named fields becomes an `OrderedDict`."""
         spec = self.element_spec
         names, children = containers.children(spec)
         if isinstance(spec, Mapping):
@@ -55,14 +62,19 @@ class Pooled:
 
 @dataclasses.dataclass(frozen=True)
 class Field:
-    """Attributes: position: among the element's fields, in tf.data's flat order."""
+    """One field of the elements.
+
+    Attributes:
+        name: its name, or its position in a plain tuple.
+        position: its place among the element's fields, in tf.data's flat order.
+    """
 
     name: Any
     position: int
 
 
 def find_field(element_spec: Any, name: Any, what: str) -> Field:
-    """Takes a field's name, or its position in a tuple. The field must hold one value for each element."""
+    """Returns the field with that name, or at that position in a tuple. It must hold one value for each element."""
     names, children = containers.children(element_spec) if specs.is_nested(element_spec) else (None, [])
     if names is not None and name in names:
         position = names.index(name)
@@ -83,11 +95,13 @@ def find_field(element_spec: Any, name: Any, what: str) -> Field:
 
 
 def is_one_value(shape: Any, what: str) -> bool:
-    """A label may also be a vector of one, as Keras's CIFAR-10 has it. An unknown rank is checked later."""
+    """Returns whether a key or a label of that shape is one value. An unknown rank is checked later."""
+    # A label may also be a vector of one, as in Keras's CIFAR-10.
     return not tf.TensorShape(shape).rank or (what == "label" and tuple(shape) == (1,))
 
 
 def not_one_value(what: str, found: Any) -> TypeError:
+    """Returns the error for a key or a label that is not one value for each element."""
     return TypeError(
         f"{what} must give one string or integer, a scalar, for each element, not {found!r:.100}. If the dataset is "
         "batched, unbatch() it first."
@@ -95,6 +109,7 @@ def not_one_value(what: str, found: Any) -> TypeError:
 
 
 def check_dataset(dataset: tf.data.Dataset) -> None:
+    """Refuses a dataset that is infinite, or whose elements hold datasets."""
     if any(isinstance(leaf, tf.data.DatasetSpec) for leaf in specs.flatten(dataset.element_spec)):
         raise TypeError("Elements that hold datasets cannot be partitioned. Batch or flatten the inner datasets first.")
     if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
@@ -102,7 +117,7 @@ def check_dataset(dataset: tf.data.Dataset) -> None:
 
 
 def of_dataset(dataset: tf.data.Dataset) -> Pooled:
-    """Makes at most one pass. What does not fit in a few megabytes waits in a temporary file."""
+    """Returns a dataset's examples after at most one pass. Past a few megabytes, they wait in a temporary file."""
     return Pooled(dataset.element_spec, encoding.table_of(dataset))
 
 
@@ -115,6 +130,7 @@ def to_dataset(table: Table, element_spec: Any, seen_as: Any = None) -> tf.data.
 
 
 def of_arrays(nest: Any) -> Pooled:
+    """Returns the examples in a nest of arrays, tensors or DataFrames, whose first axis counts them."""
     nest = _with_columns(nest)
     leaves = specs.flatten(nest)
     if not leaves or not all(map(_is_array, leaves)):
@@ -142,6 +158,7 @@ def of_arrays(nest: Any) -> Pooled:
 
 
 def _with_columns(nest: Any) -> Any:
+    """Returns the nest with each DataFrame replaced by a dict of its columns."""
     if frames.is_pandas(nest, "DataFrame"):
         return frames.columns_of(nest)
     if not specs.is_nested(nest):
@@ -157,6 +174,7 @@ def _is_array(leaf: Any) -> bool:
 
 
 def _names(nest: Any, path: str) -> Iterator[str]:
+    """Yields a name for each leaf, such as `pooled['x']`, for messages."""
     if not specs.is_nested(nest):
         yield f"pooled{path}"
         return
@@ -166,6 +184,7 @@ def _names(nest: Any, path: str) -> Iterator[str]:
 
 
 def _of_array(array: np.ndarray, name: str) -> tuple[tf.TypeSpec, list[Column]]:
+    """Returns the spec of one row of a NumPy array, and the array's columns."""
     column = frames.to_column(array, name)
     dtype = "string" if isinstance(column.values, Strings) else column.values.dtype.name
     if dtype != "string" and dtype not in leaf_kinds.RAW_DTYPES:
@@ -174,5 +193,6 @@ def _of_array(array: np.ndarray, name: str) -> tuple[tf.TypeSpec, list[Column]]:
 
 
 def _of_tensor(tensor: Any) -> tuple[tf.TypeSpec, list[Column]]:
+    """Returns the spec of one row of a dense, ragged or sparse tensor, and the tensor's columns."""
     pooled = of_dataset(datasets.Dataset.from_tensor_slices(tensor))
     return pooled.element_spec, list(pooled.table.columns)

@@ -1,4 +1,4 @@
-"""A view's function, traced once into a graph that takes any client."""
+"""Holds a view's function as a graph that takes any client. `tracing` makes the graph."""
 
 import contextlib
 import dataclasses
@@ -32,9 +32,11 @@ from dataset_serialization._tensorflow import specs
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Preprocessing:
-    """A step of a view.
+    """A step of a view that applies a function to each client.
 
     Attributes:
+        form: the function's graph, as a pin stores it.
+        element_spec: that of the function's result.
         python_stage: what keeps the graph from leaving this process, if anything does.
         retracing: for such a graph, the arguments of `trace`.
         is_own: whether it is the caller's own function, which needs no grant, and not a graph from a pin.
@@ -52,6 +54,7 @@ class Preprocessing:
 
     @property
     def spec_document(self) -> Any:
+        """The JSON of the result's element spec."""
         return self.header["element_spec"]
 
     def check_takes(self, document: Any) -> None:
@@ -70,6 +73,7 @@ class Preprocessing:
         return _graph_of(self.form, None if self.is_own else allow, bool(self.python_stage), depth)
 
     def to_stored(self) -> Stored:
+        """Returns the step as a pin holds it, or refuses one that calls Python."""
         if self.python_stage:
             raise SerializationError(
                 f"A pin keeps the preprocessing as a graph, but {self.python_stage}. Rewrite that stage with "
@@ -82,7 +86,7 @@ Step = Split | Preprocessing
 
 
 def are_same(steps: Sequence[Step], others: Sequence[Step]) -> bool:
-    """Whether two views do the same to a client. Two traces of one function count as the same."""
+    """Returns whether two views do the same to a client. Two traces of one function count as the same."""
 
     def stored_forms(some: Sequence[Step]) -> list[Any]:
         return [step if isinstance(step, Split) else step.form[:2] for step in some]
@@ -103,7 +107,7 @@ def from_stored(step: Stored) -> Step:
 
 
 def to_state(step: Step) -> dict[str, Any]:
-    """Returns what a pickle holds. Only a Python stage makes that the user's function."""
+    """Returns what a pickle holds of a step: its graph or, if it has a Python stage, the user's function."""
     if isinstance(step, Split):
         return {"split": vars(step)}
     if step.python_stage:
@@ -117,6 +121,7 @@ def to_state(step: Step) -> dict[str, Any]:
 
 
 def from_state(state: dict[str, Any]) -> Step:
+    """Returns the step that `to_state` described."""
     if "split" in state:
         return Split(**state["split"])
     if "trace" in state:
@@ -132,7 +137,7 @@ def trace(fn: tracing.DatasetFn, element_spec: Any, input_document: Any) -> Prep
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Graph:
-    """A preprocessing as nodes.
+    """A preprocessing as nodes. It is parsed and audited once, for all the clients that pass through it.
 
     Attributes:
         client: stands for the client, and is not among the `nodes`.

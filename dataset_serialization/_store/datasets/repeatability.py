@@ -1,4 +1,4 @@
-"""What could make two loads of one stored client differ: its randomness, its timing and its outside files."""
+"""Finds what could make two loads of one stored client differ: its randomness, its timing and its outside files."""
 
 import functools
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def why_a_seed_is_needed(client: Client) -> str | None:
 
 @functools.lru_cache(maxsize=16)
 def _graph_depends_on_timing(graph: bytes) -> bool:
-    """As `_depends_on_timing`, once for all the clients that share a graph."""
+    """Answers `_depends_on_timing` once for all the clients that share a graph."""
     with parsing("the stored graph"):
         library = from_proto.library_of(protos.GraphDef.FromString(bytes(stored.open_graph(graph)[1][0])))
         definitions = (definition for function in library.values() for definition in function.node_def)
@@ -42,7 +42,7 @@ def _graph_depends_on_timing(graph: bytes) -> bool:
 
 
 def _depends_on_timing(nodes: list[Node], library: Library) -> bool:
-    """Whether a stage yields in any order, or its parallel calls take turns at one random stream or variable."""
+    """Returns whether a stage yields in any order, or its parallel calls share a random op or a variable."""
     by_default = randomness.races_by_default(nodes)
     for stage in (node for node in nodes if node.is_stage):
         is_parallel = bool(ops.input_positions(stage.definition, "num_parallel_calls"))
@@ -54,7 +54,7 @@ def _depends_on_timing(nodes: list[Node], library: Library) -> bool:
 
 
 def is_same_under_any_seed(pipeline: Pipeline) -> bool:
-    """Whether the pipeline has nothing that a seed decides."""
+    """Returns whether the pipeline has nothing that a seed decides."""
     is_random = any(randomness.is_random(op) or op in ops.MUTATIONS for op in pipeline.op_names())
     return not is_random and not _depends_on_timing(pipeline.nodes(), pipeline.library)
 
@@ -72,6 +72,7 @@ def outside_paths(pipeline: Pipeline) -> list[str]:
 
 
 def _paths(pipeline: Pipeline) -> Iterator[str]:
+    """Yields the path of each outside file that the pipeline reads, with repeats."""
     nodes = pipeline.nodes()
     for definition in (*(node.definition for node in nodes), *pipeline.library.inside(nodes)):
         if definition.op in _SERVICES:
@@ -93,6 +94,7 @@ def _paths(pipeline: Pipeline) -> Iterator[str]:
 
 
 def _unknown(cause: str) -> NotReplayableError:
+    """Returns the error for a client whose outside data cannot be known before it runs."""
     return NotReplayableError(
         f"{cause}, so a pin could not tell if that data changed. Pass check_files=False to pin it by name only, or "
         'store its elements with record="all".'

@@ -1,4 +1,8 @@
-"""One side of a split, as stages after any pipeline."""
+"""Adds one side of a split to any pipeline, as stages.
+
+before:  client
+after:   zip(client, marks).filter(mark).map(element).assert_cardinality(size)
+"""
 
 import functools
 from typing import Any
@@ -44,7 +48,7 @@ def check_order_is_fixed(pipeline: Pipeline) -> None:
 
 
 def count(pipeline: Pipeline, dataset: tf.data.Dataset) -> int:
-    """Takes the pipeline's dataset, and makes a pass over it if that is the only way."""
+    """Returns the number of elements in the pipeline's dataset. It makes a pass only if it has to."""
     size = int(dataset.cardinality())
     if size == tf.data.UNKNOWN_CARDINALITY and not repeats_for_ever(pipeline):
         # A repeat inside a function may hide that it never ends.
@@ -63,7 +67,7 @@ def _one_more(total: tf.Tensor, element: Any) -> tf.Tensor:
 
 
 def repeats_for_ever(pipeline: Pipeline) -> bool:
-    """Whether an endless `repeat` reaches the last stage, which a `filter` can hide from the cardinality."""
+    """Returns whether an endless `repeat` reaches the last stage. A `filter` hides that from `cardinality`."""
     endless: set[Node] = set()
     for node in pipeline.nodes():
         sources = [source in endless for source in node.inputs if source.is_stage]
@@ -92,6 +96,7 @@ def keep(pipeline: Pipeline, is_kept: np.ndarray) -> None:
 
 @functools.lru_cache(maxsize=16)
 def _traced(flat: tuple[tf.TensorSpec, ...]) -> Any:
+    """Returns the function that adds those stages to a dataset with these flat specs."""
     plain = tf.autograph.experimental.do_not_convert
 
     def one_side(variant: tf.Tensor, is_kept: tf.Tensor, size: tf.Tensor) -> tf.Tensor:

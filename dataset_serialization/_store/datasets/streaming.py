@@ -1,4 +1,4 @@
-"""Many clients through one iterator, which loads each as it gets there."""
+"""Runs many clients through one iterator, which loads each client when it gets there."""
 
 import contextlib
 import functools
@@ -31,7 +31,7 @@ _numbers = itertools.count()
 def joined(
     source: ClientSource, entries: Iterable[Entry], loader: Loader, element_spec: Any, total: int | None
 ) -> tf.data.Dataset:
-    """`total` is the number of elements, where it is known."""
+    """Returns the clients' elements as one dataset. `total` is their number, where it is known."""
     variant = _variant(source, entries, loader, element_spec, None)
     elements: tf.data.Dataset = datasets.VariantDataset(variant, element_spec)
     return elements if total is None else elements.apply(tf.data.experimental.assert_cardinality(total))
@@ -40,12 +40,14 @@ def joined(
 def numbered(
     source: ClientSource, entries: Iterable[Entry], loader: Loader, element_spec: Any, seeds: Mapping[str, int]
 ) -> tf.data.Dataset:
+    """Returns one dataset of (the client's position, element), with each client loaded under its seed."""
     return datasets.VariantDataset(_variant(source, entries, loader, element_spec, seeds), (_NUMBER, element_spec))
 
 
 def _variant(
     source: ClientSource, entries: Iterable[Entry], loader: Loader, element_spec: Any, seeds: Mapping[str, int] | None
 ) -> tf.Tensor:
+    """Returns the variant tensor of the clients in turn. With `seeds`, each element comes with a position."""
     state, flat = source.state(), tuple(specs.flat_tensor_specs(element_spec))
 
     def load_each() -> Iterator[tuple[int, tf.data.Dataset]]:
@@ -63,7 +65,7 @@ def _variant(
 
 
 def _register_clients(clients: Clients) -> tf.Tensor:
-    """Returns a tensor with the clients' number. They are forgotten when TensorFlow frees it."""
+    """Registers the clients, and returns a tensor with their key. They are forgotten when it is freed."""
     number, buffer = next(_numbers), _memory.aligned_buffer(8)
     buffer.view(np.int64)[0] = number
     _clients_by_key[number] = clients
@@ -72,6 +74,7 @@ def _register_clients(clients: Clients) -> tf.Tensor:
 
 
 def _registered_clients(key: np.ndarray) -> Iterator[tuple[int, tf.data.Dataset]]:
+    """Starts a pass over the clients that were registered under the key."""
     return _clients_by_key[int(key[0])]()
 
 

@@ -1,7 +1,9 @@
-"""One function that builds any client of rows, with its preprocessing and its seed.
+"""Caches the way from a client of rows to its dataset, as one function for all the clients that look alike.
 
-The audit, the seed's rewrite and TensorFlow's preparation are then done once. The clients also share the functions of
-their stages, which an iterator over many of them prepares only once.
+    without:  for each client, build the pipeline, audit it, rewrite it for the seed, and have TensorFlow prepare it
+    with:     do that once with placeholders for the rows and the seed, and call the result for each client
+
+The clients also share the functions of their stages, which an iterator over many of them prepares only once.
 """
 
 import functools
@@ -44,9 +46,11 @@ class Call(NamedTuple):
     values: list[tf.Tensor]
 
     def variant(self) -> tf.Tensor:
+        """Calls the template, and returns the variant tensor of the client's dataset."""
         return self.template.function(self.values + self.template.captured)
 
     def dataset(self, element_spec: Any) -> tf.data.Dataset:
+        """Returns the client's dataset, with the pipeline that it needs in order to be written again."""
         template = self.template
         given = {
             node: Node("Const", value=value) for node, value in zip(template.placeholders, self.values, strict=True)
@@ -71,11 +75,14 @@ def call_for(
 
 
 class _Template(NamedTuple):
-    """Attributes:
-    placeholders: the nodes that stand for a client's arrays, and then for the numbers that are used.
-    nodes: all the others, with the last stage last.
-    numbers_used: which of the count of rows, the client's own seed and the round's seed.
-    captured: the tensors and tables that are the same for all clients.
+    """A function from a client's arrays and numbers to its dataset, and the nodes that it was made from.
+
+    Attributes:
+        placeholders: the nodes that stand for a client's arrays, and then for the numbers that are used.
+        nodes: all the others, with the last stage last.
+        dtypes: those of the arrays.
+        numbers_used: which it takes of the count of rows (0), the client's own seed (1) and the round's seed (2).
+        captured: the tensors and tables that are the same for all clients.
     """
 
     function: functions.Registered
@@ -129,12 +136,14 @@ def _template(
 
 
 def _is_seeded_op(node: Node) -> bool:
-    """True for a seeded random op. Its state is in its kernel, so clients that shared it would share one sequence."""
+    """Returns whether the node is a random op with a seed of its own."""
+    # Its state is in its kernel, so clients that shared a function would continue one another's sequence.
     return randomness.is_random(node.op) and not node.is_stage and not randomness.is_unseeded(node)
 
 
 def _starting_quickly(root: Node, element_spec: Any) -> Node:
-    """For a small client, tf.data's optimizer and tuner take longer than the pass. The pipeline's own options win."""
+    """Adds a stage that turns off tf.data's optimizer and tuner, unless the pipeline's own options ask for them."""
+    # For a small client, they take longer than the pass itself.
     settings = variants.unoptimized()
     settings.MergeFrom(options.of(root))
     declared = variants.structure(specs.flat_tensor_specs(element_spec))
@@ -142,6 +151,7 @@ def _starting_quickly(root: Node, element_spec: Any) -> Node:
 
 
 def _register(root: Node, library: Library, arguments: Sequence[Node]) -> functions.Registered:
+    """Registers the function from the arguments to `root` with TensorFlow, with the functions that it calls."""
     own = Library({name: copy_function(library[name]) for name in library.reachable(in_order([root]))})
     for function in filter(_only_builds_stages, own.values()):
         functions.skip_optimizer(function)
@@ -154,13 +164,15 @@ def _register(root: Node, library: Library, arguments: Sequence[Node]) -> functi
 
 
 def _only_builds_stages(function: protos.FunctionDef) -> bool:
-    """The optimizer has nothing to gain in such a function, and no float whose rounding it could change."""
+    """Returns whether a function only builds stages and computes integers."""
+    # The optimizer has nothing to gain in such a function, and no float whose rounding it could change.
     nodes = [Node(definition.op, definition=definition) for definition in function.node_def]
     others = (node for node in nodes if not node.is_stage)
     return any(node.is_stage for node in nodes) and all(_computes_integers(node) for node in others)
 
 
 def _computes_integers(node: Node) -> bool:
+    """Returns whether the node is a known op on integers and booleans that calls no function."""
     known = ops.signature(node.op)
     if known is None or known.function_attrs:
         return False

@@ -1,4 +1,4 @@
-"""Turns a traced function that returns a dataset into the nodes that eager code would have made."""
+"""Traces a function that returns a dataset, and turns it into the nodes that eager code would have made."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -38,7 +38,10 @@ _NEEDS_PYTHON_VALUES = re.compile(r"`len`|eager mode|Graph execution|[Ss]ymbolic
 
 
 def trace(fn: DatasetFn, element_spec: Any, input_document: Any) -> tuple[Stored, Any, str]:
-    """Takes the spec that `fn` is to see, and the JSON of the one that clients arrive in."""
+    """Returns the stored graph of `fn`, the spec of its result, and what calls Python in it, if anything does.
+
+    `element_spec` is what `fn` is to see, and `input_document` is the JSON of the spec that clients arrive in.
+    """
     if not callable(fn):
         raise TypeError(f"fn must be a function from a dataset to a dataset, not {type(fn).__name__}.")
     is_coerced = codec.encode(element_spec) != input_document
@@ -69,6 +72,7 @@ def trace(fn: DatasetFn, element_spec: Any, input_document: Any) -> tuple[Stored
 
 
 def _call(fn: DatasetFn, client: tf.data.Dataset, variables: list[tf.Variable]) -> tf.data.Dataset:
+    """Calls `fn` during tracing, and explains the errors that tracing causes. New variables go into `variables`."""
     try:
         with tracing.as_if_eager(lambda: RuntimeError("A dataset can be iterated only in eager mode.")) as created:
             result = fn(client)
@@ -89,6 +93,7 @@ def _call(fn: DatasetFn, client: tf.data.Dataset, variables: list[tf.Variable]) 
 
 
 def _self_contained(traced: Any, source: Node, element_spec: Any) -> Pipeline:
+    """Returns the traced function's pipeline, with copies of the datasets, tables and variables that it uses."""
     captured = [Node(ARGUMENT) if _is_dataset(tensor) else constant(tensor) for tensor in traced.captured_inputs]
     pipeline = to_pipeline(traced, [source, *captured], element_spec)
     for node, tensor in zip(captured, traced.captured_inputs, strict=True):
@@ -100,7 +105,7 @@ def _self_contained(traced: Any, source: Node, element_spec: Any) -> Pipeline:
 
 
 def _fill_tables(pipeline: Pipeline, source: Node) -> None:
-    """A table that the function creates is empty until an op of the function has run. That runs now, and only now."""
+    """Runs the ops that fill the tables which the function creates, once, and removes them from the pipeline."""
     for node in pipeline.nodes():
         if node.op.startswith(("LookupTableImport", "InitializeTable")) and source not in in_order([node]):
             done = make("OptionalNone")
@@ -111,7 +116,7 @@ def _fill_tables(pipeline: Pipeline, source: Node) -> None:
 
 
 def _captured_dataset(tensor: tf.Tensor, pipeline: Pipeline) -> Node:
-    """A dataset that the function closes over is written as any other would be."""
+    """Returns the last stage of a dataset that the function closes over, prepared as the writer would."""
     last = whole_graph.written_stage(tensor)
     flat = () if last is None else tuple(layouts.flat_specs(last))
     if not flat:
@@ -122,6 +127,7 @@ def _captured_dataset(tensor: tf.Tensor, pipeline: Pipeline) -> Node:
 
 
 def _is_dataset(tensor: tf.Tensor) -> bool:
+    """Returns whether a captured tensor is a dataset, and not another kind of variant."""
     if tensor.dtype != tf.variant or tensor.shape.rank:
         return False
     try:
@@ -132,6 +138,7 @@ def _is_dataset(tensor: tf.Tensor) -> bool:
 
 
 def _copy_resources(pipeline: Pipeline) -> None:
+    """Replaces the variables and tables that the function captured with copies in the pipeline."""
     captured = resources.find(pipeline)
     if None in captured.values():
         raise SerializationError(
@@ -141,6 +148,7 @@ def _copy_resources(pipeline: Pipeline) -> None:
 
 
 def _python_stage(pipeline: Pipeline) -> str:
+    """Says which op keeps the pipeline from leaving this process, or returns "" if none does."""
     for node in pipeline.nodes():
         for definition in (node.definition, *pipeline.library.inside([node])) if node.is_op else ():
             if why := why_never(definition, pipeline.library):
@@ -149,7 +157,7 @@ def _python_stage(pipeline: Pipeline) -> str:
 
 
 def to_pipeline(traced: Any, arguments: Sequence[Node], element_spec: Any) -> Pipeline:
-    """Takes a concrete function, and a node for each of its arguments and then each of its captured tensors."""
+    """Returns a concrete function as a pipeline. `arguments` has a node for each argument and captured tensor."""
     library, name = Library(), tf.compat.as_str(traced.name)
     library.add_traced([name])
     effects: list[Node] = []
@@ -191,7 +199,8 @@ def _body(library: Library, name: str, arguments: Sequence[Node], effects: list[
 
 
 def _inline_calls(library: Library, root: Node, effects: list[Node]) -> None:
-    """The passes look for stages in the pipeline itself, and not in a `tf.function` that it calls."""
+    """Replaces each call of a `tf.function` that returns a dataset with that function's nodes."""
+    # The passes look for stages in the pipeline itself, and not in a function that it calls.
     while True:
         nodes = in_order([root, *effects])
         call = next(
@@ -206,6 +215,7 @@ def _inline_calls(library: Library, root: Node, effects: list[Node]) -> None:
 
 
 def _without_ordering(root: Node, effects: list[Node]) -> tuple[Node, list[Node]]:
+    """Removes the `Identity` nodes that tracing adds for ordering. Returns the root and the real effects."""
     for node in in_order([root, *effects]):
         node.inputs = list(map(_behind_identity, node.inputs))
     return _behind_identity(root), functions.real_effects([root, *effects], effects, passing=("Identity",))
@@ -216,7 +226,8 @@ def _behind_identity(node: Node) -> Node:
 
 
 def _fold_constants(pipeline: Pipeline) -> None:
-    """The passes need to see numbers, such as a shuffle's seeds, that tracing leaves as ops."""
+    """Replaces each pure computation on constants with its value."""
+    # The passes need to see numbers, such as a shuffle's seeds, that tracing leaves as ops.
     nodes = pipeline.nodes()
     known: set[Node] = set()
     for node in nodes:
@@ -233,6 +244,7 @@ def _fold_constants(pipeline: Pipeline) -> None:
 
 
 def _is_pure(node: Node) -> bool:
+    """Returns whether the node computes a value from its inputs alone."""
     known = ops.signature(node.op)
     if known is None:
         return node.op == OUTPUT

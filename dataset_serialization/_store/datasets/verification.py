@@ -1,4 +1,4 @@
-"""Checking a whole store without running any client."""
+"""Checks a whole store without running any client."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -67,7 +67,7 @@ def _users(source: ClientSource, allow: Allow) -> Iterator[tuple[str, Iterable[E
 
 
 def _fetched(source: ClientSource, entries: list[Entry]) -> Iterable[tuple[Entry, Stored | None]]:
-    """Leaves each to be fetched alone if one is damaged, so that it does not hide the others."""
+    """Returns each entry with its bytes. If one is damaged all get None, so that each can be fetched alone."""
     with contextlib.suppress(CorruptDataError):
         return zip(entries, source.fetch(entries), strict=True)
     return ((entry, None) for entry in entries)
@@ -102,6 +102,7 @@ def _warn_about_changed_files(conditions: Conditions | None, allow: Allow, descr
 def _failure(
     source: ClientSource, entry: Entry, form: Stored | None, spec: Any, allow: Allow
 ) -> SerializationError | None:
+    """Checks one client, and returns what is wrong with it, or None. With no `form`, it fetches the bytes."""
     try:
         client = decoding.decode(form or source.fetch([entry])[0])
         with runtime.on_host():
@@ -122,7 +123,7 @@ def _failure(
 
 
 def _summary(failures: dict[str, SerializationError]) -> SerializationError:
-    """Damage comes first, since no argument puts it right."""
+    """Returns one error that names the failed clients. Damage comes first, since no argument puts it right."""
     ranked = sorted(failures.items(), key=lambda item: isinstance(item[1], NotAllowedError))
     first, cause = ranked[0]
     names = [name for name, error in ranked if type(error) is type(cause)]

@@ -1,4 +1,4 @@
-"""`ClientView`: a store's clients, chosen, split and preprocessed."""
+"""Defines `ClientView`, which reads a store's clients as datasets: chosen, split and preprocessed."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -23,6 +23,14 @@ class ClientView(ClientMapping[tf.data.Dataset, "ClientView"]):
 
     It copies no data, and reads the store as it is at each call, until the store is closed. A pickled view opens the
     store again. A dataset outlives the view and the store.
+
+    Example:
+        >>> store = ds.ClientStore("clients.store", "w")
+        >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+        >>> view = store.subset(["bo"]).preprocess(lambda client: client.map(lambda x: x + 10))
+        >>> [int(x) for x in view["bo"]]
+        [10, 11]
+        >>> store.close()
     """
 
     __module__ = "dataset_serialization"
@@ -48,12 +56,27 @@ class ClientView(ClientMapping[tf.data.Dataset, "ClientView"]):
         """Returns what the client's `Dataset.cardinality` would: -1 is infinite, -2 unknown.
 
         Only after `preprocess`, or a split of a client of unknown size, does it load the client.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+            >>> store.cardinality("ann")
+            4
+            >>> store.close()
         """
         client_id = arguments.client_id(client_id)
         return self._counts(self._clients.require([client_id]))[client_id]
 
     def counts(self) -> dict[str, int]:
-        """Returns each client's `cardinality`, in the order of the ids."""
+        """Returns each client's `cardinality`, in the order of the ids.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+            >>> store.counts()
+            {'ann': 4, 'bo': 2}
+            >>> store.close()
+        """
         return self._clients.source.consistently(lambda: self._counts(self._clients.entries()))
 
     def preprocess(self, fn: Callable[[tf.data.Dataset], tf.data.Dataset]) -> "ClientView":
@@ -64,6 +87,14 @@ class ClientView(ClientMapping[tf.data.Dataset, "ClientView"]):
 
         Raises:
             TypeError: `fn` needs a client's data in Python, as `len` does, or returns no dataset.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+            >>> batched = store.preprocess(lambda client: client.batch(3))
+            >>> [batch.numpy().tolist() for batch in batched["ann"]]
+            [[0, 1, 2], [3]]
+            >>> store.close()
         """
         last = self._loader.last_preprocessing
         if last is not None:
@@ -81,6 +112,15 @@ class ClientView(ClientMapping[tf.data.Dataset, "ClientView"]):
         Raises:
             KeyError: an id is not a client's.
             ValueError: an id is repeated.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+            >>> shuffled = store.preprocess(lambda client: client.shuffle(10))
+            >>> first, again = (shuffled.cohort(7, ["ann"], seed=1)["ann"] for _ in range(2))
+            >>> [int(x) for x in first] == [int(x) for x in again]
+            True
+            >>> store.close()
         """
         seeds = _seeds(round_number, client_ids, seed)
         pairs = zip(seeds, self._clients.read_many(list(seeds)), strict=True)
@@ -91,13 +131,28 @@ class ClientView(ClientMapping[tf.data.Dataset, "ClientView"]):
 
         The position is the client's in `client_ids`. Every pass is the same. Clients are read as the pass reaches
         them, and one that has changed since this call is read as it was, or is an error.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+            >>> [(int(position), int(x)) for position, x in store.stream(7, ["bo", "ann"])]
+            [(0, 0), (0, 1), (1, 0), (1, 1), (1, 2), (1, 3)]
+            >>> store.close()
         """
         seeds = _seeds(round_number, client_ids, seed)
         entries = self._clients.require(list(seeds))
         return streaming.numbered(self._clients.source, entries, self._loader, self._known_spec(), seeds)
 
     def pooled(self) -> tf.data.Dataset:
-        """Returns every client's elements as one dataset, in the order of the ids. It reads as `stream` does."""
+        """Returns every client's elements as one dataset, in the order of the ids. It reads as `stream` does.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+            >>> [int(x) for x in store.pooled()]
+            [0, 1, 2, 3, 0, 1]
+            >>> store.close()
+        """
         entries, total = self._clients.entries(), None
         if not self._loader.last_preprocessing and all(entry.facts.cardinality >= 0 for entry in entries):
             total = sum(splits.size_after(self._sides(), entry.facts.cardinality) for entry in entries)
@@ -129,6 +184,16 @@ class ClientView(ClientMapping[tf.data.Dataset, "ClientView"]):
                 what would be pinned, or `check_files` is true and the outside files cannot be known.
             KeyError: an id is not a client's.
             SerializationError: the preprocessing has a Python stage, or a seed cannot replay a client.
+
+        Example:
+            >>> store = ds.ClientStore("clients.store", "w")
+            >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+            >>> train = store.preprocess(lambda client: client.shuffle(10))
+            >>> cohort = train.cohort(7, ["ann", "bo"], seed=1)
+            >>> train.pin_round(7, cohort, seed=1)
+            >>> [int(x) for x in store.round(7)["ann"]] == [int(x) for x in cohort["ann"]]
+            True
+            >>> store.close()
         """
         self._pin(round_number, client_ids, run, arguments.integer(seed, "seed"), check_files)
 
@@ -173,12 +238,15 @@ class ClientView(ClientMapping[tf.data.Dataset, "ClientView"]):
         return [step for step in self._loader.steps if isinstance(step, Split)]
 
     def _known_spec(self) -> Any:
+        """Returns the element spec, or raises `ValueError` if the store has none yet."""
         spec = self.element_spec
         if spec is None:
             raise ValueError("The store has no clients yet, so its elements have no spec. Pass element_spec=.")
         return spec
 
     def _counts(self, entries: Iterable[Entry]) -> dict[str, int]:
+        """Returns the cardinalities of those clients, from the store's records where they tell."""
+
         def by_loading(client_id: str) -> int:
             return int(self[client_id].cardinality())
 
@@ -199,12 +267,13 @@ class ClientView(ClientMapping[tf.data.Dataset, "ClientView"]):
         pinning.pin(self._clients, self._loader, request)
 
     def _gives_the_same_as(self, other: "ClientView") -> bool:
-        """Whether both views give the same dataset for any id that they share."""
+        """Returns whether both views give the same dataset for any id that they share."""
         is_same_store = other._clients.source.location == self._clients.source.location
         return is_same_store and preprocessing.are_same(other._loader.steps, self._loader.steps)
 
 
 def _seeds(round_number: int, client_ids: Iterable[str], seed: int) -> dict[str, int]:
+    """Checks the arguments of `cohort`, and returns each client's seed, in the given order."""
     numbers = arguments.integer(seed, "seed"), arguments.integer(round_number, "round_number")
     cohort = arguments.distinct_ids(client_ids, "client_ids")
     return {client_id: sampling.client_seed(*numbers, client_id) for client_id in cohort}

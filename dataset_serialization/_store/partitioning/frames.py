@@ -1,4 +1,7 @@
-"""A pandas column or an array, in a dtype that TensorFlow has. pandas is used only if the caller has loaded it."""
+"""Converts a pandas column or an array to a dtype that TensorFlow has.
+
+pandas is used only if the caller has loaded it. Each `name` argument is the column's name, for messages.
+"""
 
 import datetime
 import numbers
@@ -13,6 +16,7 @@ from dataset_serialization._rows.table import Stacked, Varying
 
 
 def is_pandas(value: Any, *class_names: str) -> bool:
+    """Returns whether the value is of one of those pandas classes, without importing pandas."""
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(value, tuple(getattr(pandas, name) for name in class_names))
 
@@ -47,7 +51,7 @@ def to_array(values: Any, name: str) -> np.ndarray:
 
 
 def to_column(array: np.ndarray, name: str) -> Stacked | Varying:
-    """Takes what `to_array` returned. Times become int64 nanoseconds, since 1970 in UTC if they are dates."""
+    """Returns an array from `to_array` as a column. Times become int64 nanoseconds, since 1970 in UTC for dates."""
     if array.dtype.kind in "mM":
         nanoseconds = array.astype(f"{array.dtype.kind}8[ns]") if _fits_nanoseconds(array) else None
         if nanoseconds is None:
@@ -62,6 +66,7 @@ def to_column(array: np.ndarray, name: str) -> Stacked | Varying:
 
 
 def _fits_nanoseconds(array: np.ndarray) -> bool:
+    """Returns whether int64 nanoseconds hold each of the times exactly."""
     try:
         return bool((array.astype(f"{array.dtype.kind}8[ns]").astype(array.dtype) == array).all())
     except OverflowError:
@@ -69,6 +74,7 @@ def _fits_nanoseconds(array: np.ndarray) -> bool:
 
 
 def _from_pandas(column: Any, name: str) -> np.ndarray:
+    """Returns a `Series` as a NumPy array. Only floats may be missing, and they become NaN."""
     pandas = sys.modules["pandas"]
     dtype = column.dtype.categories.dtype if isinstance(column.dtype, pandas.CategoricalDtype) else column.dtype
     if dtype.kind in "fc":
@@ -83,6 +89,7 @@ def _from_pandas(column: Any, name: str) -> np.ndarray:
 
 
 def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
+    """Returns an array of Python objects in the one dtype that holds them all exactly, or raises."""
     values = array.ravel().tolist()
     kinds = set(map(type, values))
     if all(issubclass(kind, (str, bytes)) for kind in kinds):
@@ -110,10 +117,12 @@ def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
 
 
 def _are_equal(array: np.ndarray, values: list[Any]) -> bool:
+    """Returns whether converting the values to the array changed none of them."""
     return all(new == old or old != old for new, old in zip(array.tolist(), values, strict=True))
 
 
 def _from_rows(rows: list[np.ndarray], name: str) -> np.ndarray:
+    """Stacks arrays of one shape. Vectors of different lengths become an array of objects."""
     filled = [row for row in rows if row.size]
     if len({row.dtype.kind in "OSU" for row in filled}) > 1 or any(
         row.dtype == object and isinstance(row.flat[0], np.ndarray) for row in filled
@@ -129,6 +138,7 @@ def _from_rows(rows: list[np.ndarray], name: str) -> np.ndarray:
 
 
 def _numpy_time(value: Any) -> Any:
+    """Returns a date or a duration as NumPy's own type, in UTC."""
     if hasattr(value, "to_numpy"):  # pandas has nanoseconds, and gives them in UTC.
         return value.to_numpy()
     if isinstance(value, datetime.timedelta):
@@ -146,6 +156,7 @@ def _is_missing(value: Any) -> bool:
 
 
 def _refuse_missing(missing: np.ndarray, name: str, dtype: Any) -> None:
+    """Raises `ValueError` if a value is missing from a column that cannot hold NaN."""
     if dtype.kind not in "fc" and missing.any():
         raise ValueError(
             f"{name} has a missing value in row {np.argwhere(missing)[0][0]}, and only a column of floats can hold "

@@ -1,4 +1,7 @@
-"""The partitioners. Experiments depend on their results, so those never change."""
+"""Assigns pooled examples to clients. Experiments depend on the results, so those never change.
+
+Pickled partitioners name this module and its classes, so they keep their names.
+"""
 
 import abc
 import fractions
@@ -18,7 +21,11 @@ _MOST_SHARES = 10**9
 
 
 class Partitioner(abc.ABC):
-    """Attributes: label: the name of a field, a function of the element, or None if no label is needed."""
+    """A rule that gives each example to one of `num_clients` clients.
+
+    Attributes:
+        label: the name of a field, a function of the element, or None if no label is needed.
+    """
 
     label: Any = None
 
@@ -27,6 +34,7 @@ class Partitioner(abc.ABC):
         self.seed = arguments.integer(seed, "seed")
 
     def client_ids(self) -> list[str]:
+        """Returns the clients' numbers as text, padded with zeros so that they sort in order."""
         width = len(str(self.num_clients - 1))
         return [f"{number:0{width}}" for number in range(self.num_clients)]
 
@@ -36,9 +44,10 @@ class Partitioner(abc.ABC):
 
     @abc.abstractmethod
     def assign(self, classes: np.ndarray) -> np.ndarray:
-        """Takes each example's class, as its rank among the distinct labels. Returns each one's client."""
+        """Returns the number of each example's client. `classes` has each example's rank among the labels."""
 
     def _need(self, examples: int, each: int, remedy: str) -> None:
+        """Raises `ValueError` unless there are enough examples to give `each` to every client."""
         if examples < each * self.num_clients:
             raise ValueError(
                 f"{examples:,} examples are too few to give each of {self.num_clients:,} clients at least {each:,}. "
@@ -46,7 +55,10 @@ class Partitioner(abc.ABC):
             )
 
     def _deal(self, classes: np.ndarray, owners: Iterable[np.ndarray]) -> np.ndarray:
-        """Takes the clients of each class's examples, in any order, and gives them to those examples at random."""
+        """Returns each example's client. `owners` lists, class by class, a client for each example of it.
+
+        Which example of a class goes to which of those clients is random.
+        """
         shuffled = sampling.permutation(f"deal {self.seed}", len(classes))
         clients = np.empty(len(classes), np.int64)
         clients[shuffled[np.argsort(classes[shuffled], kind="stable")]] = np.concatenate([clients[:0], *owners])
@@ -58,6 +70,7 @@ class Partitioner(abc.ABC):
         self.label = label
 
     def _class_sizes(self, classes: np.ndarray) -> np.ndarray:
+        """Returns the number of examples of each class, or refuses a partition that would take too long."""
         sizes = np.bincount(classes)
         if len(sizes) * self.num_clients > _MOST_SHARES:
             raise ValueError(
@@ -68,6 +81,8 @@ class Partitioner(abc.ABC):
 
 
 class Iid(Partitioner):
+    """The partitioner of `partitioners.iid`."""
+
     def __init__(self, num_clients: int, seed: int, weights: Iterable[float] | None) -> None:
         super().__init__(num_clients, seed)
         arguments.check_is_collection([] if weights is None else weights, "weights", "numbers")
@@ -83,6 +98,7 @@ class Iid(Partitioner):
         return self._deal(classes, [np.repeat(np.arange(self.num_clients), self._sizes(len(classes)))])
 
     def _sizes(self, examples: int) -> np.ndarray:
+        """Returns each client's number of examples. With weights, the largest remainders are rounded up."""
         if self.weights is None:
             return _equal_sizes(examples, self.num_clients)
         exact = list(map(fractions.Fraction, self.weights))
@@ -97,6 +113,8 @@ class Iid(Partitioner):
 
 
 class Dirichlet(Partitioner):
+    """The partitioner of `partitioners.dirichlet`."""
+
     def __init__(self, num_clients: int, seed: int, label: Any, alpha: float, min_size: int) -> None:
         super().__init__(num_clients, seed)
         self._set_label(label)
@@ -122,6 +140,7 @@ class Dirichlet(Partitioner):
         )
 
     def _owners(self, sizes: np.ndarray, attempt: int) -> Iterator[np.ndarray]:
+        """Yields a client for each example, class by class, from one attempt's draws."""
         step = max(_SHARES_AT_ONCE // self.num_clients, 1)
         for first in range(0, len(sizes), step):
             name, some = f"dirichlet {self.seed} {attempt} {first}", sizes[first : first + step, None]
@@ -135,6 +154,8 @@ class Dirichlet(Partitioner):
 
 
 class ClassesPerClient(Partitioner):
+    """The partitioner of `partitioners.classes_per_client`."""
+
     def __init__(self, num_clients: int, seed: int, label: Any, classes_each: int) -> None:
         super().__init__(num_clients, seed)
         self._set_label(label)
@@ -189,6 +210,7 @@ class ClassesPerClient(Partitioner):
 
 
 def _equal_sizes(total: int, parts: int) -> np.ndarray:
+    """Returns `parts` sizes that add up to `total` and differ by at most one."""
     return total // parts + (np.arange(parts) < total % parts)
 
 

@@ -1,4 +1,4 @@
-"""A pinned round, as the index file holds it."""
+"""Encodes a pinned round for the index file."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,13 @@ from dataset_serialization._store.published import records
 
 
 class PinRecords(NamedTuple):
-    """Attributes: clients: each one's encoded id and record. steps: their records."""
+    """A pinned round, as the index file holds it.
+
+    Attributes:
+        clients: each client's encoded id and record.
+        steps: the records of the steps.
+        seed: that of the cohort, if it has one.
+    """
 
     clients: list[tuple[bytes, bytes]]
     steps: list[bytes]

@@ -1,4 +1,4 @@
-"""The tables of pinned rounds."""
+"""Writes and reads the tables of pinned rounds."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ _THE_ROUND = "run = ? AND number = ?"
 def pin(
     connection: Connection, run: str, number: int, cohort: dict[str, int], steps: Sequence[Stored], seed: int | None
 ) -> None:
-    """Takes each client's id and content."""
+    """Adds a round, or raises `ValueError` if it is pinned. `cohort` maps each id to its row in `contents`."""
     key = arguments.encode(run), number
     if connection.value(f"SELECT 1 FROM rounds WHERE {_THE_ROUND}", *key):
         described = arguments.describe_round(run, number)
@@ -29,6 +29,7 @@ def pin(
 
 
 def pinned(connection: Connection, run: str, number: int, known: contents.Graphs) -> Pin:
+    """Reads a round, and checks that none of its clients or steps is missing."""
     key, described = (arguments.encode(run), number), arguments.describe_round(run, number)
     rows = connection.run(
         f"SELECT size, steps, seed FROM {schema.table(connection, 'rounds')} WHERE {_THE_ROUND}", *key
@@ -50,6 +51,7 @@ def pinned(connection: Connection, run: str, number: int, known: contents.Graphs
 
 
 def unpin(connection: Connection, run: str, number: int) -> None:
+    """Deletes a round, and the contents that only it used."""
     key = arguments.encode(run), number
     if not connection.value(f"SELECT 1 FROM rounds WHERE {_THE_ROUND}", *key):
         raise arguments.not_pinned(run, number)
@@ -61,9 +63,11 @@ def unpin(connection: Connection, run: str, number: int) -> None:
 
 
 def numbers(connection: Connection, run: str) -> list[int]:
+    """Returns the numbers of the run's rounds, in order."""
     query = "SELECT number FROM rounds WHERE run = ? ORDER BY number"
     return [number for (number,) in connection.run(query, arguments.encode(run, "run"))]
 
 
 def runs(connection: Connection) -> list[str]:
+    """Returns the names of the runs, in order."""
     return [arguments.decode(run) for (run,) in connection.run("SELECT DISTINCT run FROM rounds ORDER BY run")]

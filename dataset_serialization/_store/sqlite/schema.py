@@ -1,4 +1,4 @@
-"""The store's tables, and their migration from earlier versions."""
+"""Creates and checks the store's tables, and migrates those of earlier versions."""
 
 from dataset_serialization._errors import CorruptDataError, SerializationError
 from dataset_serialization._store.sqlite.connection import Connection
@@ -54,6 +54,7 @@ _FROM_VERSION_1 = {
 
 
 def create(connection: Connection) -> None:
+    """Makes an empty database a store of today's version."""
     connection.run(f"PRAGMA application_id = {APPLICATION_ID}")
     connection.run(f"PRAGMA user_version = {FORMAT_VERSION}")
     for name in _TABLES:
@@ -93,12 +94,14 @@ def _migrate_from_version_1(connection: Connection) -> None:
 
 
 def erase(connection: Connection) -> None:
+    """Deletes the rows of every table."""
     for name in _TABLES:
         connection.run(f"DELETE FROM {name}")
 
 
 def note_version(connection: Connection) -> None:
-    """Asked in every transaction, since another process may have migrated the store."""
+    """Reads the store's version into `connection.version`, and refuses one that is too new."""
+    # Every transaction does this, since another process may have migrated the store.
     connection.version = connection.value("PRAGMA user_version")
     if connection.version > FORMAT_VERSION:
         check(connection)
