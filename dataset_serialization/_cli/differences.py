@@ -77,7 +77,8 @@ def _of_client(client: Stored) -> _Outline:
     """Returns the outline of a stored client."""
     if not client.graph:
         return _of_blob(client.data)
-    return _outline(decoding.to_pipeline(client, None, stand_ins=True, to_run=False), {}, decoding.traits_of(client))
+    decoded = decoding.decode(client)
+    return _outline(decoded.pipeline(None, stand_ins=True, unpack_files=False), {}, decoded.traits())
 
 
 def _between(first: _Outline, second: _Outline) -> Iterator[str]:
