@@ -1,6 +1,7 @@
 """Files that fsspec reaches. Its errors are sorted by their cause here, and lose any credentials."""
 
 import contextlib
+import ctypes
 import errno
 import os
 import random
@@ -33,12 +34,27 @@ _LOST_CLASSES = re.compile("Connect|Timeout|Payload|IncompleteRead|ResponseStrea
 _BUSY_STATUSES = {408, 429, 500, 502, 503, 504}
 _jitter = random.SystemRandom()  # Not the shared generator, which the user may have seeded.
 
-# Collecting a file system in a forked child would close sockets that its parent still uses, and hang the parent.
-_filesystems: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_filesystems: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # Those in use, by id.
 _held_over_forks: list[list[Any]] = []
+
+
+def _hold_filesystems() -> None:
+    """Runs before a fork, since fsspec lets go of its file systems as soon as the child starts."""
+    _held_over_forks.append([each() for each in _filesystems.valuerefs()])
+
+
+def _never_close_inherited() -> None:
+    """Keeps a forked child from closing sockets that its parent still uses, which would hang the parent."""
+    inherited = _held_over_forks.pop()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))  # Not even freed when the interpreter ends.
+    ids = set(map(id, inherited))
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]  # These run at exit too.
+        if (call := finalizer.peek()) and id(call[0]) in ids:
+            finalizer.detach()
+
+
 os.register_at_fork(
-    before=lambda: _held_over_forks.append([each() for each in _filesystems.valuerefs()]),
-    after_in_parent=_held_over_forks.pop,
+    before=_hold_filesystems, after_in_parent=_held_over_forks.pop, after_in_child=_never_close_inherited
 )
 
 
