@@ -198,16 +198,6 @@ def _checked_options(rows_format: RowsFormat) -> bytes:
     return options
 
 
-def to_pipeline(form: Stored, allow: Allow, stand_ins: bool, to_run: bool = True) -> Pipeline:
-    """Returns the audited pipeline of a client's bytes."""
-    return decode(form).pipeline(allow, stand_ins, to_run)
-
-
-def traits_of(form: Stored) -> Traits:
-    """Returns the traits of a client's bytes."""
-    return decode(form).traits()
-
-
 def to_dataset(form: Stored, allow: Allow) -> tf.data.Dataset:
     """Returns the dataset of a client's bytes."""
     from dataset_serialization._store.datasets import loading
