@@ -60,6 +60,13 @@ class StagesTest(support.TestCase):
         dataset = rows.interleave(spread, 2, num_parallel_calls=2, deterministic=given)
         self.assertEqual(from_stages.capture(dataset).root.attr("deterministic").s, written)
 
+    def test_zip_of_a_dict_that_did_not_change_keeps_its_variables_apart(self):
+        def counting():
+            count = tf.Variable(0, dtype=tf.int64)
+            return numbers().map(lambda _: count.assign_add(1))
+
+        self.assert_arrives(D.zip({"b": counting(), "a": counting()}).batch(100))
+
     def test_names_no_device(self):
         def pinned(x):
             with tf.device("/CPU:0"):

@@ -102,7 +102,8 @@ def _digest(variant: tf.Tensor) -> bytes | None:
         return None
     last = whole_graph.last_node({definition.name: definition for definition in graph.node})
     digest, numbers = hashlib.sha256(), {definition.name: index for index, definition in enumerate(graph.node)}
-    for definition in graph.node:
+    # After the last stage come only the options that the write added, which TensorFlow numbers anew each time.
+    for definition in graph.node[: numbers[last.name] + 1]:
         digest.update(
             f"{definition.op} {[numbers[name.strip('^').partition(':')[0]] for name in definition.input]}".encode()
         )
