@@ -136,12 +136,13 @@ def _check_passes(trial, part, passes, what, load_again=None):
         with trial.removing_new_files(), tempfile.TemporaryDirectory() as folder:
             iterator = iter(part)
             got = _pulled(trial, iterator, position)
-            checkpoint = load_again and number == 0 and _checkpoint(trial, iterator, folder)
+            path = f"{folder}/position"
+            is_saved = load_again and number == 0 and _succeeds(trial, tf.train.Checkpoint(it=iterator).write, path)
             got += _pulled(trial, iterator, most - position)
             events.assert_same(got, wanted, f"pass {number} of a shard {what}")
-            if checkpoint:
-                iterator = iter(load_again())
-                tf.train.Checkpoint(iterator=iterator).read(checkpoint)
+            iterator = iter(load_again()) if is_saved else None
+            # Reading first saves the new iterator, which may reach a stage that the finished one had left behind.
+            if is_saved and _succeeds(trial, tf.train.Checkpoint(it=iterator).read, path):
                 rest = _pulled(trial, iterator, most - position)
                 events.assert_same(rest, wanted[position:], f"the pass from a checkpoint after {position}")
             del iterator
@@ -161,15 +162,16 @@ def _checkpoint_position(trial, wanted):
     return 0 if trial.excepts(f"{start} restores a CsvDataset wrongly", position and is_csv) else position
 
 
-def _checkpoint(trial, iterator, folder):
-    """Returns the path of a new checkpoint, or None if TensorFlow has a reason to refuse."""
+def _succeeds(trial, write_or_read, path):
+    """Writes or reads a checkpoint. Returns False if TensorFlow has a reason to refuse."""
     try:
-        return tf.train.Checkpoint(iterator=iterator).write(f"{folder}/position")
+        write_or_read(path)
     except tf.errors.OpError as error:
         reason = _reason_for_no_checkpoint(error, trial)
         assert reason, f"no checkpoint: {error.message[-300:]}"
         trial.excepts(f"no checkpoint, as {reason}")
-        return None
+        return False
+    return True
 
 
 def _reason_for_no_checkpoint(error, trial):
