@@ -244,9 +244,25 @@ class StoreMachine(stateful.RuleBasedStateMachine):
 
 
 class StateMachineTest(absltest.TestCase):
+    def test_each_step_on_the_file(self):
+        """The few random sequences of an ordinary run may miss one."""
+        machine = StoreMachine()
+        self.addCleanup(machine.teardown)
+        for step, *arguments in [
+            (machine.set, "b", [0]),
+            (machine.sample_and_pin, (0, "default"), 1),
+            (machine.open_the_file_and_let_another_process_write, "read", "c", [1]),
+            (machine.copy_the_file, False),
+            (machine.copy_the_file, True),
+            (machine.delete_the_file, False),
+            (machine.replace_the_file, True),
+        ]:
+            step(*arguments)
+            machine.agrees()
+
     def test_the_store_agrees_with_dicts(self):
         settings = hypothesis.settings(
-            max_examples=int(os.environ.get("STORE_SEQUENCES", 10)),
+            max_examples=int(os.environ.get("STORE_SEQUENCES", 6)),
             stateful_step_count=20,
             derandomize=True,
             database=None,
