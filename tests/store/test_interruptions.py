@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import itertools
 import os
 import sqlite3
@@ -88,6 +89,8 @@ class InterruptionTest(StoreTestCase):
         hook=[(sys.setprofile, ("call", "c_return")), (sys.settrace, ("line",))], is_write=[True, False]
     )
     def test_an_interrupt_leaves_no_transaction_open(self, hook, is_write):
+        gc.disable()  # Python drops an interrupt that lands in a finalizer.
+        self.addCleanup(gc.enable)
         store, other = self.open(timeout=1), self.open(timeout=1)
         for moment in itertools.count():
             action = (lambda number=~moment: store.pin_round(number, ["a"])) if is_write else store.counts

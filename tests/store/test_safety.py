@@ -23,6 +23,7 @@ from dataset_serialization import ClientStore, _files, _options
 from dataset_serialization._cli import stores
 from dataset_serialization._store.datasets import conversion
 from dataset_serialization._store.sqlite import locks, log, session
+from dataset_serialization._store.sqlite.connection import Connection
 from dataset_serialization._store.sqlite.store import SqliteStore
 from tests.store.processes import Child
 from tests.store.support import StoreTestCase, contents, noise, numbers, sql, values
@@ -137,6 +138,22 @@ class LocksTest(SafetyTestCase):
             crash_after_writing(self.path, "a")
         store = self.open("r")
         self.assertEqual(store._clients.source.consistently(read), {"a": list(b"a")})
+
+    @parameterized.parameters("journal_mode = OFF", "application_id = ")
+    def test_nobody_enters_while_the_file_is_created_or_changes_its_mode(self, moment):
+        """SQLite's own lock may be gone by then, so the package's has to be enough."""
+
+        def watched(connection, statement, *parameters):
+            if moment in statement:
+                read_every_file(self.folder)
+                entered.append(self.assertRaises(TimeoutError, ClientStore, self.path, timeout=0))
+            return run(connection, statement, *parameters)
+
+        run, entered = Connection.run, []
+        with mock.patch.object(Connection, "run", watched), mock.patch.object(session, "_BRIEF_WAIT_SECONDS", 0.01):
+            write(self.path, "a")
+        self.assertLen(entered, 2 if "mode" in moment else 1)
+        self.assertEqual(ids_in(self.path), ["a"])
 
     def test_closing_a_store_keeps_the_locks_of_the_users_own_connection(self):
         write(self.path, "a")

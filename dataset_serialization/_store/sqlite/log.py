@@ -22,6 +22,7 @@ from dataset_serialization._store.sqlite.store_file import StoreFile
 _READING_THE_FILE = Span(123)  # While it is held, nothing is folded into the file.
 _READING_THE_LOG = Span(124)  # While it is held, no later write is folded, and the log does not start again.
 _INDEX_IN_USE = Span(128)  # Whoever finds it free empties the index.
+_FOLDING = Span(256)  # The package's own.
 _FRAME_COUNTS = struct.Struct("=16xI76xI")  # Those in the log, and those of them that are in the file too.
 
 # Each user of a log locks one of these bytes of the store's file. Which one depends on the log and on the machine.
@@ -38,6 +39,7 @@ class Log:
         self._file, self._main = file, main
         self._log, self._index = Descriptor(file.log_path), Descriptor(file.index_path)
         self._holds_index = False
+        self.hold_index()
         main.try_lock(Span(_place_among_users(file)))
         check_is_the_only_log(file, main)
         group = os.fstat(main.number).st_gid
@@ -51,15 +53,22 @@ class Log:
 
         A reader who may not write does not rely on the index that a crash left, and the next writer must empty that.
         """
-        if not self._holds_index and self._index.others_hold(_INDEX_IN_USE):
+        if not self._holds_index and (self._index.is_writable or self._index.others_hold(_INDEX_IN_USE)):
             self._holds_index = self._index.try_lock(_INDEX_IN_USE)
 
     def try_to_hold_snapshot(self) -> bool:
-        """Keeps every page that the next transaction sees, until `release_snapshot`."""
-        return self._index.try_lock(_READING_THE_FILE) or self._index.try_lock(_READING_THE_LOG)
+        """Keeps every page that the next transaction sees, until `end_transaction`."""
+        if self._index.try_lock(_READING_THE_FILE) and not self._index.others_hold(_FOLDING):
+            return True
+        return self._index.try_lock(_READING_THE_LOG)
 
-    def release_snapshot(self) -> None:
+    def announce_fold(self) -> bool:
+        """Tells readers of a fold until `end_transaction`, since SQLite's own lock for it can be lost."""
+        return self._index.try_lock(_FOLDING, exclusive=True)
+
+    def end_transaction(self) -> None:
         self._index.unlock(Span(_READING_THE_FILE.start, 2))
+        self._index.unlock(_FOLDING)
 
     def sync(self) -> None:
         os.fsync(self._log.number)

@@ -33,7 +33,8 @@ _SHARED = Span(2**30 + 2, 510)  # While it is held, nobody changes the file's mo
 # The package's own.
 _WRITING = Span(2**30 + 2**20)
 _READING_WITHOUT_INDEX = Span(_WRITING.start + 1)
-_CLOSING = Span(_WRITING.start + 2)
+_JOINING_LOG = Span(_WRITING.start + 2)  # Held until the lock on the index can no longer be lost.
+_CHANGING_MODE = Span(_WRITING.start + 3)  # Keeps newcomers out, even if SQLite's exclusive lock is lost.
 
 # The ways to open the file. Not mode=ro for a reader, which cannot clean up after a killed writer.
 _AS_USUAL = "mode=rw"
@@ -74,18 +75,21 @@ class Session:
         self._prepare()
         if not os.fstat(self._main.number).st_size:
             self._main.unlock(_SHARED)
+            self._keep_newcomers_out(self._reader_timeout())
+            if os.fstat(self._main.number).st_size:  # Another process was first.
+                return
             with contextlib.closing(self._file.connect(_AS_USUAL, self._reader_timeout())) as creator:
                 creator.run(f"PRAGMA page_size = {schema.PAGE_BYTES}")
                 creator.run("PRAGMA synchronous = EXTRA")  # Also syncs the removal of the journal.
                 creator.run("BEGIN IMMEDIATE")
-                if not os.fstat(self._main.number).st_size:  # Another process may have been first.
+                if not os.fstat(self._main.number).st_size:  # Again, where only SQLite's locks work.
                     schema.create(creator)
                 creator.run("COMMIT")
 
     def begin_reading(self, is_brief: bool = False) -> None:
         """Starts a read transaction. A brief one relies on SQLite's own lock in the index, and holds up no fold."""
         self._prepare()
-        if self._log and not is_brief:
+        if self._log and (not is_brief or self._state != _version_of(self._status)):  # The log is then checked.
             self._wait_for(self._log.try_to_hold_snapshot, self._reader_timeout())
         had_log = self._log is not None
         self._begin("BEGIN")
@@ -96,9 +100,9 @@ class Session:
     def query_if_unchanged(self, statement: str, *parameters: Any) -> list[Any]:
         """Runs one query with no transaction around it, if the file is as the last transaction found it.
 
-        It takes a third of the time. It returns no rows if it cannot answer, and leaves any error to a transaction.
+        It takes a third of the time. It returns no rows if it cannot answer, and leaves damage to a transaction.
         """
-        with contextlib.suppress(OSError, CorruptDataError):
+        with contextlib.suppress(PermissionError, CorruptDataError):
             version = _version_of(self._file.checked_status())
             if self._state in (version, (_AS_USUAL, version, False)) and self.connection.version > 1:
                 return self.connection.run(statement, *parameters)
@@ -158,6 +162,8 @@ class Session:
     def _checkpoint(self) -> bool:
         if self._main.others_hold(_READING_WITHOUT_INDEX):
             return False
+        if self._log and not self._log.announce_fold():
+            return False
         [(is_busy, frames, folded)] = self.connection.run("PRAGMA wal_checkpoint(PASSIVE)")
         return not is_busy and folded == frames
 
@@ -171,9 +177,9 @@ class Session:
                 self.opened.set_timeout(self._reader_timeout())
         self.is_writing = False
         if self._log:
-            self._log.release_snapshot()
+            self._log.end_transaction()
         first = _WRITING if self._uses_log else _SHARED
-        self._main.unlock(Span(first.start, _CLOSING.start - first.start))
+        self._main.unlock(Span(first.start, _CHANGING_MODE.start + 1 - first.start))
 
     def close(self, tidy: bool = True) -> None:
         """Closes the connection. With `tidy`, the last to close leaves one file; if that fails, the log stays."""
@@ -201,6 +207,8 @@ class Session:
         route = self._choose_route()
         if route != _AS_USUAL:
             self._main.try_lock(_READING_WITHOUT_INDEX)
+        elif self._uses_log and self._main.is_writable:
+            self._wait_for(lambda: self._main.try_lock(_JOINING_LOG, exclusive=True), self._reader_timeout())
         # SQLite's own test of its cache cannot tell two stores apart that have had equally many changes.
         state = route, _version_of(self._status), route == _WITH_PRIVATE_INDEX and self._version_of_log()
         if state != self._state:
@@ -208,8 +216,20 @@ class Session:
             self._state = state
 
     def _lock_shared(self) -> None:
-        main = self._main
-        self._wait_for(lambda: not main.others_hold(_PENDING) and main.try_lock(_SHARED), self._reader_timeout())
+        """Takes the readers' lock, once nobody has the file alone or is waiting for that."""
+
+        def try_lock() -> bool:
+            if self._main.others_hold(_PENDING) or not self._main.try_lock(_SHARED):
+                return False
+            if is_changing := self._main.others_hold(_CHANGING_MODE):
+                self._main.unlock(_SHARED)
+            return not is_changing
+
+        self._wait_for(try_lock, self._reader_timeout())
+
+    def _keep_newcomers_out(self, timeout: float) -> None:
+        """Comes before anything for which SQLite needs the file alone. `end` and `close` release it."""
+        self._wait_for(lambda: self._main.try_lock(_CHANGING_MODE, exclusive=True), timeout)
 
     def _choose_route(self) -> str:
         """Returns how to open the file so that SQLite neither uses another store's log nor blocks the owner."""
@@ -246,7 +266,7 @@ class Session:
         if file.writable and self._status.st_nlink > 1:
             problem = "The store has several names (hard links), and its latest writes may lie beside another of them"
             raise OSError(errno.EMLINK, f"{problem}. Open it by the name that has a -wal file, or copy it", file.path)
-        if not file.was_reported_without_log and self._header().is_in_log_mode:
+        if not file.was_reported_without_log and not file.was_closing() and self._header().is_in_log_mode:
             file.was_reported_without_log = True
             warn(
                 f"The store {file.path!r} may lack its latest writes: it was not closed, and its -wal file is not "
@@ -286,6 +306,9 @@ class Session:
                 return
             self._uses_log, self._state = True, None
             self._log = logs.Log(self._file, self._main)
+            self._main.unlock(_JOINING_LOG)
+            if not self.is_writing:
+                return  # A reader begins again, and checks the log once it holds its snapshot.
         self._log.hold_index()
         self._check_log_fits()
 
@@ -330,12 +353,14 @@ class Session:
         self.connection.roll_back()
         self._main.unlock(_SHARED)
         try:
+            self._keep_newcomers_out(_SWITCH_SECONDS)
             with contextlib.closing(file.connect(_AS_USUAL, _SWITCH_SECONDS)) as switcher:
                 switcher.run("PRAGMA synchronous = FULL")
                 switcher.run("PRAGMA journal_mode = OFF")
                 if switcher.value("PRAGMA journal_mode = WAL") != "wal":
                     raise OSError(f"SQLite cannot keep a write-ahead log for {file.path!r}. Write to a local disk.")
         except TimeoutError:
+            self._main.unlock(_CHANGING_MODE)
             if time.monotonic() > deadline:
                 if not self._header().is_in_log_mode:
                     store_file.remove(file.log_path)
@@ -344,6 +369,7 @@ class Session:
             time.sleep(_SWITCH_PAUSE_SECONDS)
         else:
             self._state = _AS_USUAL, _version_of(os.fstat(self._main.number)), False  # The connection can stay.
+            self._main.unlock(_CHANGING_MODE)
 
     def _leave_log_mode(self, log: logs.Log) -> None:
         """Folds and removes the log if nobody else uses it. It never touches a successor of the file or the log."""
@@ -359,14 +385,15 @@ class Session:
                 return log.remove() if self._state else None  # One that never fitted is not this store's to remove.
             self.connection.roll_back()
         # One at a time, or two that close together would each leave the work to the other.
-        self._wait_for(lambda: self._main.try_lock(_CLOSING, exclusive=True), _BRIEF_WAIT_SECONDS)
+        self._keep_newcomers_out(_BRIEF_WAIT_SECONDS)
         if not self._file.is_in_place() and self._main.try_lock(_WRITING, exclusive=True):
             self._checkpoint()  # The file was moved, and nobody will find its log.
         if not log.has_successor() and not logs.has_other_users(self._main):
             log.stop_counting_as_user()
             self._main.unlock(_SHARED)
             self.connection.set_timeout(_SWITCH_SECONDS)
-            self.connection.run("PRAGMA journal_mode = OFF")
+            with self._file.marked_as_closing():
+                self.connection.run("PRAGMA journal_mode = OFF")
 
     def _header(self) -> Header:
         return Header.parse(self._main.read(0, store_file.HEADER_BYTES))

@@ -9,6 +9,7 @@ import errno
 import os
 import pathlib
 import stat
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from dataset_serialization._store.sqlite import locks, schema
@@ -44,6 +45,7 @@ class StoreFile:
     def __init__(self, given: str, writable: bool, create: bool, timeout: float) -> None:
         self.path = _checked_path(given, writable, create)
         self.log_path, self.index_path, self.journal_path = (self.path + end for end in SIDE_FILE_ENDINGS)
+        self._closing_path = f"{self.path}-closing"
         self.writable, self.timeout = writable, timeout
         self.was_reported_without_log = False
         if create and status_of(self.path) is None:
@@ -82,6 +84,22 @@ class StoreFile:
             pages_before = journal.read(20)[16:]
             if header.is_store and header.changes > 1 and pages_before == bytes(4):
                 remove(self.journal_path)
+
+    @contextlib.contextmanager
+    def marked_as_closing(self) -> Iterator[None]:
+        """Leaves a sign if the process is killed after SQLite removes the folded log, before the header changes."""
+        if self.is_in_place():
+            with contextlib.suppress(OSError):
+                os.close(os.open(self._closing_path, os.O_CREAT | os.O_RDONLY | os.O_NOFOLLOW, 0o644))
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                if not size_at(self._closing_path):  # One that holds anything is the user's.
+                    os.remove(self._closing_path)
+
+    def was_closing(self) -> bool:
+        return os.path.exists(self._closing_path)
 
     def close(self) -> None:
         if self._anchor is not None:
