@@ -14,7 +14,9 @@ from absl.testing import absltest, parameterized
 from tensorflow_federated.proto.v0 import executor_pb2
 
 from dataset_serialization import ClientStore, SerializationError, federated
+from tests import support
 from tests.store.support import StoreTestCase, contents, numbers, values
+from tests.test_examples_in_docstrings import NEEDS_TFF, PUBLIC, failures_of
 
 D = tf.data.Dataset
 Fields = collections.OrderedDict
@@ -128,6 +130,13 @@ class ClientDataTest(StoreTestCase):
         )
         os.remove(database)
         self.assertEqual(contents(self.open("r", allow=())), {"a": values(client)})
+
+
+class DocstringTest(support.TestCase):
+    @parameterized.parameters(*NEEDS_TFF)
+    def test_example(self, name):
+        report = failures_of(PUBLIC[name].__doc__, self.folder())
+        self.assertFalse(report, f"\n{report}")
 
 
 class RuntimeTest(absltest.TestCase):
