@@ -22,6 +22,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 import dataset_serialization as ds
+from dataset_serialization._graph.model import passes
 from dataset_serialization._tensorflow import protos
 
 D = tf.data.Dataset
@@ -29,6 +30,16 @@ INT = tf.TensorSpec([], tf.int64)
 ROOT = pathlib.Path(__file__).parent.parent
 TESTDATA = ROOT / "testdata"
 MOST_COMPARED = 150
+
+
+def validate_after(name, pipeline):
+    try:
+        passes.validate(pipeline)
+    except ValueError as error:
+        raise AssertionError(f"The pass {name} left a faulty pipeline. {error}\n{pipeline}") from error
+
+
+passes.observers.append(validate_after)
 
 
 def seeded(examples):

@@ -12,7 +12,7 @@ from dataset_serialization import _files
 from dataset_serialization._errors import SerializationError
 from dataset_serialization._graph.analysis import effects, string_sources
 from dataset_serialization._graph.analysis.string_sources import Strings, Tracer
-from dataset_serialization._graph.model import ops, path_functions, path_grants, path_maps
+from dataset_serialization._graph.model import ops, path_functions, path_grants, path_maps, stage_table
 from dataset_serialization._graph.model.pipeline import Library, Node, Pipeline
 from dataset_serialization._tensorflow import tensors
 
@@ -65,14 +65,14 @@ def find(pipeline: Pipeline, tracer: Tracer, with_names: bool = True) -> list[Pa
     """Returns each input that holds file names. Without `with_names`, their values are not looked for."""
     return [
         _describe(pipeline, tracer, node, ops.input_positions(node.definition, name)[0], with_names)
-        for node in tracer.nodes()
+        for node in tracer.program.nodes
         if node.op in ops.PATH_INPUTS and not is_memory_cache(node)
         for name in ops.PATH_INPUTS[node.op]
     ]
 
 
 def is_memory_cache(node: Node) -> bool:
-    return node.op in ops.CACHES and _is_empty_string(node.inputs[1])
+    return node.op in stage_table.CACHE and _is_empty_string(node.inputs[1])
 
 
 def _is_empty_string(node: Node) -> bool:
@@ -83,21 +83,27 @@ def _describe(pipeline: Pipeline, tracer: Tracer, node: Node, position: int, wit
     source = node.inputs[position]
     embedded = source.op in pipeline.embedded
     names = _names(pipeline.library, tracer, node, source) if with_names and not embedded else Strings([], embedded)
-    return PathUse(node, position, tracer.function_of(node), tracer.stages_running(node), embedded, names)
+    return PathUse(
+        node, position, tracer.program.owners.get(node), tracer.program.stages_running(node), embedded, names
+    )
 
 
 def _names(library: Library, tracer: Tracer, node: Node, source: Node) -> Strings:
     """Returns the names that reach `node` from `source`, through the package's own path functions."""
     if source.op not in library or not source.op.startswith(_OWN_FUNCTIONS):
         names = tracer.strings(source)
-        return _changed(names, lambda values: list(map(_without_sqlite_uri, values))) if node.op in ops.SQL else names
+        return (
+            _changed(names, lambda values: list(map(_without_sqlite_uri, values)))
+            if node.op in stage_table.SQL
+            else names
+        )
     names, function = _names(library, tracer, node, source.inputs[0]), library[source.op]
     if source.op.startswith(path_maps.MAPPED_PATH):
         return _changed(names, functools.partial(path_maps.apply, path_maps.rules_of(function)))
     if source.op.startswith(path_grants.CONFINED_PATH):
         return dataclasses.replace(names, values=path_grants.grant_of(function).judge(names.values))
     folder = path_functions.parameter_of(function).string_val[0]
-    kept = (b"", b":memory:") if node.op in ops.SQL else (b"",)
+    kept = (b"", b":memory:") if node.op in stage_table.SQL else (b"",)
 
     def absolute(name: bytes) -> bytes:
         return name if name in kept or _files.is_absolute(os.fsdecode(name)) else folder + name

@@ -5,8 +5,9 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator
 
-from dataset_serialization._graph.model import from_proto, layouts, ops
+from dataset_serialization._graph.model import layouts, ops, stage_table
 from dataset_serialization._graph.model.pipeline import ARGUMENT, OUTPUT, Node, Pipeline, function_references, in_order
+from dataset_serialization._graph.model.program_index import ProgramIndex
 from dataset_serialization._tensorflow import tensors
 
 # A tensor, or one of the tensors in each element of a dataset. None is one that cannot be followed.
@@ -21,22 +22,17 @@ _REARRANGING = {
     "ConcatV2": slice(-1),
     "Pack": _ALL,
 }
-SELECTING = frozenset({"FilterDataset", "ShardDataset", "SkipDataset", "TakeDataset", "TakeWhileDataset"})
+_SELECTING = stage_table.PREDICATES | stage_table.SHARD | stage_table.SKIP | stage_table.TAKE
 _REARRANGING_STAGES = {
-    **dict.fromkeys(ops.TRANSPARENT | ops.SHUFFLES | ops.BATCHES | SELECTING, _FIRST),
-    **dict.fromkeys(("GlobalShuffleDataset", "IgnoreErrorsDataset", "RebatchDatasetV2", "RepeatDataset"), _FIRST),
-    **dict.fromkeys(("ShuffleAndRepeatDataset", "UnbatchDataset", "UniqueDataset"), _FIRST),
-    "ConcatenateDataset": _ALL,
-    "DirectedInterleaveDataset": slice(1, None),
+    **dict.fromkeys(stage_table.UNCHANGED | stage_table.PLAIN_BATCHES | stage_table.UNBATCHING, _FIRST),
+    **dict.fromkeys(stage_table.CONCATENATE, _ALL),
+    **dict.fromkeys(stage_table.CHOOSE, slice(1, None)),
 }
-LISTINGS = ("MatchingFiles", "MatchingFilesDataset", "ExperimentalMatchingFilesDataset")
+LISTINGS = ("MatchingFiles", *stage_table.MATCHING_FILES)
 _JOINS = ("Add", "AddV2", "StringJoin")
 _MOST_PARTS_FOLLOWED = 16
-_MAPS = ops.MAPS | {"MapAndBatchDataset"}
-_FLAT_MAPS = frozenset(
-    {"FlatMapDataset", "InterleaveDataset", "LegacyParallelInterleaveDatasetV2", "ParallelInterleaveDatasetV4"}
-)
-_TAKING_ELEMENTS = _MAPS | _FLAT_MAPS | {"FilterDataset", "TakeWhileDataset"}
+_MAPS = stage_table.MAPS | stage_table.MAP_AND_BATCH
+_TAKING_ELEMENTS = _MAPS | stage_table.FLATTENING | stage_table.PREDICATES
 
 
 @dataclasses.dataclass
@@ -55,7 +51,7 @@ class Strings:
 
 
 class Tracer:
-    """A view of a pipeline in which the insides of functions are nodes too.
+    """Finds the values that a string tensor can take. The audit relies on it, so what it cannot follow is unknown.
 
     Args:
         pipeline: the pipeline.
@@ -63,36 +59,7 @@ class Tracer:
     """
 
     def __init__(self, pipeline: Pipeline, run: Callable[[Node, int], list[bytes] | None] | None = None) -> None:
-        self._library = library = pipeline.library
-        self._run = run
-        self._top_level = dict.fromkeys(pipeline.nodes())
-        self._bodies = {
-            name: from_proto.parse_function(library[name], library) for name in library.reachable(self._top_level)
-        }
-        self._owners = {node: name for name, body in self._bodies.items() for node in (*body.arguments, *body.nodes)}
-        self._callers: dict[str, list[Node]] = {name: [] for name in self._bodies}
-        for node in self.nodes():
-            for name in library.called_by(node.definition):
-                self._callers[name].append(node)
-
-    def nodes(self) -> Iterator[Node]:
-        yield from self._top_level
-        for body in self._bodies.values():
-            yield from body.nodes
-
-    def function_of(self, node: Node) -> str | None:
-        return self._owners.get(node)
-
-    def stages_running(self, node: Node) -> list[Node]:
-        """Returns the nodes of the pipeline itself that are `node`, or call the function that it is in."""
-        found = [node]
-        seen = {node}
-        for inner in found:
-            for caller in self._callers.get(self._owners.get(inner, ""), ()):
-                if caller not in seen:
-                    seen.add(caller)
-                    found.append(caller)
-        return [caller for caller in found if caller in self._top_level]
+        self.program, self._library, self._run = ProgramIndex(pipeline), pipeline.library, run
 
     def strings(self, node: Node) -> Strings:
         """Returns what is known of the values of a string tensor."""
@@ -135,25 +102,25 @@ class Tracer:
 
     def leads_to_ignored_errors(self, node: Node) -> bool:
         """Whether an `ignore_errors` may swallow an error that the node raises."""
-        if not any(other.op in ops.IGNORING_ERRORS for other in self.nodes()):
+        if not any(other.op in stage_table.IGNORE_ERRORS for other in self.program.nodes):
             return False
         consumers: dict[Node, list[Node]] = collections.defaultdict(list)
-        for other in in_order(self.nodes()):
+        for other in in_order(self.program.nodes):
             for source in (*other.inputs, *other.controls):
                 consumers[source].append(other)
         reached, pending = {node}, [node]
         while pending:
             current = pending.pop()
-            onward = [*consumers[current], *self._callers.get(self._owners.get(current, ""), ())]
+            onward = [*consumers[current], *self.program.callers.get(self.program.owners.get(current, ""), ())]
             for consumer in consumers[current]:  # A dataset can be handed to a function, and be read there.
                 onward += self._dataset_arguments(consumer)
             pending += set(onward) - reached
             reached.update(onward)
-        return any(other.op in ops.IGNORING_ERRORS for other in reached)
+        return any(other.op in stage_table.IGNORE_ERRORS for other in reached)
 
     def _dataset_arguments(self, caller: Node) -> list[Node]:
         return [
-            self._bodies[name].arguments[index]
+            self.program.bodies[name].arguments[index]
             for name in self._library.called_by(caller.definition)
             for index, declared in enumerate(self._library[name].signature.input_arg)
             if declared.type == ops.VARIANT
@@ -164,44 +131,40 @@ class Tracer:
             if node.value is None and not node.attr("value").tensor.tensor_content:
                 return list(node.attr("value").tensor.string_val) or [b""]
             return tensors.strings(node.tensor())
-        if self._run and component is not None and node.op in SELECTING and node in self._top_level:
+        if self._run and component is not None and node.op in _SELECTING and node not in self.program.owners:
             return self._run(node, component)
         return None
 
     def _sources(self, node: Node, component: int | None) -> list[_Source]:
         if node.op == ARGUMENT:
-            callers = self._callers.get(self._owners.get(node, ""))
+            callers = self.program.callers.get(self.program.owners.get(node, ""))
             return [self._argument(caller, node, component) for caller in callers] if callers else [None]
         source = node.inputs[0] if node.op == OUTPUT else node
         if source.op in _REARRANGING:
             return [(value, component) for value in source.inputs[_REARRANGING[source.op]]]
         if source.op in ops.CALLS or source.op in ops.BRANCHES or source.op in self._library:
             called = self._library.called_by(source.definition)
-            return [(self._bodies[name].results[node.index], component) for name in called]
+            return [(self.program.bodies[name].results[node.index], component) for name in called]
         return [None] if component is None else self._element_sources(node, component)
 
     def _argument(self, caller: Node, argument: Node, component: int | None) -> _Source:
-        if caller.op in ops.CALLS or caller.op in self._library:
-            return caller.inputs[argument.index], component
-        if caller.op in ops.BRANCHES:
-            return caller.inputs[1 + argument.index], component
-        if caller.op not in _TAKING_ELEMENTS:
+        is_call = caller.op in ops.CALLS or caller.op in ops.BRANCHES or caller.op in self._library
+        if not (is_call or caller.op in _TAKING_ELEMENTS):
             return None
-        element_size = len(self._bodies[self._owners[argument]].arguments) - len(caller.attr("Targuments").list.type)
-        if argument.index >= element_size:
-            return caller.inputs[1 + argument.index - element_size], component
+        if passed := self.program.passed_as(argument, caller):
+            return passed, component
         return (caller.inputs[0], argument.index) if component is None else None
 
     def _element_sources(self, stage: Node, component: int) -> list[_Source]:
         if stage.op in _REARRANGING_STAGES:
             return [(source, component) for source in stage.inputs[_REARRANGING_STAGES[stage.op]]]
-        if stage.op in ("TensorDataset", "TensorSliceDataset", "ListDataset"):
+        if stage.op in stage_table.FROM_CONSTANTS:
             return [(source, None) for source in stage.inputs[component :: len(layouts.flat_specs(stage))]]
-        if stage.op == "ZipDataset":
+        if stage.op in stage_table.ZIP:
             flat = [(source, index) for source in stage.inputs for index in range(len(layouts.flat_specs(source)))]
             return [flat[component] if len(flat) == len(layouts.flat_specs(stage)) else None]
-        if stage.op in _MAPS or stage.op in _FLAT_MAPS:
+        if stage.op in _MAPS or stage.op in stage_table.FLATTENING:
             [function] = function_references(stage.definition)
-            results = self._bodies[function.name].results
+            results = self.program.bodies[function.name].results
             return [(results[component], None) if stage.op in _MAPS else (results[0], component)]
         return [None]

@@ -12,7 +12,7 @@ from dataset_serialization._errors import NotAllowedError
 from dataset_serialization._graph.analysis import effects, file_names
 from dataset_serialization._graph.analysis.string_sources import Tracer
 from dataset_serialization._graph.loading import grants
-from dataset_serialization._graph.model import ops, path_functions
+from dataset_serialization._graph.model import ops, path_functions, stage_table
 from dataset_serialization._graph.model.pipeline import Node, Pipeline
 from dataset_serialization._options import NETWORK, READ_FILES, WRITE_FILES, Policy
 from dataset_serialization._tensorflow import protos
@@ -171,10 +171,10 @@ class Audit:
         for use in file_names.find(pipeline, tracer, with_names=False):
             if audited := reading.get(_place_of(use)):
                 grants.confine_use(pipeline, dataclasses.replace(use, names=audited.names), policy.read_from)
-        for node in tracer.nodes() if self._reads_by_attribute else ():
+        for node in tracer.program.nodes if self._reads_by_attribute else ():
             path = _file_read_by_attribute(node.definition)
-            if path is not None and not self._is_trusted(tracer.stages_running(node)):
-                grants.confine_attribute(node, path, policy.read_from, tracer.function_of(node) is not None)
+            if path is not None and not self._is_trusted(tracer.program.stages_running(node)):
+                grants.confine_attribute(node, path, policy.read_from, tracer.program.owners.get(node) is not None)
 
     def guarded(self, policy: Policy | None) -> Pipeline:
         """Returns a copy that opens no URL and changes no database, unless the policy allows it; or the pipeline.
@@ -186,7 +186,7 @@ class Audit:
         pipeline = self._pipeline.clone()
         originals = dict(zip(pipeline.nodes(), self._pipeline.nodes(), strict=True))
         uses = [use for use in file_names.find(pipeline, Tracer(pipeline), with_names=False) if not use.embedded]
-        databases = [use for use in uses if use.node.op in ops.SQL]
+        databases = [use for use in uses if use.node.op in stage_table.SQL]
         for needed, stem, build, guarded_uses in (
             (NETWORK, "without_urls", path_functions.without_urls, uses),
             (WRITE_FILES, "read_only_database", path_functions.read_only_database, databases),
@@ -238,6 +238,6 @@ def _effects_of_use(use: file_names.PathUse) -> list[str]:
     # A saved dataset's metadata could name a folder outside its own, so the reader checks that as well.
     if use.embedded and use.node.op in file_names.EMBEDDABLE:
         return []
-    if use.node.op in ops.SQL and re.match(rb"\s*select\b", use.node.scalar("query") or b"", re.IGNORECASE):
+    if use.node.op in stage_table.SQL and re.match(rb"\s*select\b", use.node.scalar("query") or b"", re.IGNORECASE):
         needed = [READ_FILES]
     return [*needed, NETWORK] if any(map(is_remote, use.paths)) else needed

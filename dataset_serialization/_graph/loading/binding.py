@@ -5,15 +5,17 @@ import dataclasses
 import tensorflow as tf
 
 from dataset_serialization._graph.analysis import randomness
-from dataset_serialization._graph.loading.replay import checkpoints, lowering, stand_ins
+from dataset_serialization._graph.loading.replay import checkpoints, lowering
 from dataset_serialization._graph.model import (
+    defer,
     evaluation,
     handles,
     layouts,
     mapped_arrays,
-    mapping,
     ops,
     pass_through,
+    stage_table,
+    stand_ins,
     to_proto,
 )
 from dataset_serialization._graph.model.lookups import Lookup
@@ -56,8 +58,8 @@ def _evaluate(
 ) -> tuple[tf.Tensor, list[tf.Tensor], Lookup | None]:
     """Returns the dataset, the values of the `others` and, if its elements are mapped rows, their built numbers."""
     root, library, lookup = pipeline.root, pipeline.library, None
-    if mapping.is_needed([root]):
-        rewritten = mapping.Rewritten([root], library, stand_ins.PASSING_ELEMENTS)
+    if defer.is_needed([root]):
+        rewritten = defer.Deferred([root], library)
         root, library, lookup = rewritten.nodes[root], rewritten.library, rewritten.lookups.get(root)
         others = [(rewritten.nodes[node], dtype) for node, dtype in others]
     if lookup:
@@ -83,8 +85,8 @@ def _stages_with_state(pipeline: Pipeline) -> list[Node]:
     return [
         node
         for node in pipeline.nodes()
-        if node.op in ops.KEEPING_VALUES
-        or (node.op in ops.SHUFFLES and randomness.is_unseeded(node) and not randomness.draws_anew(node))
+        if node.op in stage_table.STORING
+        or (node.op in stage_table.SHUFFLE and randomness.is_unseeded(node) and not randomness.draws_anew(node))
     ]
 
 
@@ -96,13 +98,11 @@ def _keeping_alive(pipeline: Pipeline) -> Pipeline:
     path = [pipeline.root]
     while path[-1].built is None and path[-1].inputs and stand_ins.is_stage(path[-1].inputs[0]):
         path.append(path[-1].inputs[0])
-    if any(map(mapped_arrays.is_mapped, path[-1].inputs)) or path[-1].op == "RangeDataset":
-        while len(path) > 1 and (
-            path[-2].op in mapping.CHOOSING | stand_ins.PASSING_ELEMENTS or RowSource.read_by(path[-2])
-        ):
+    if any(map(mapped_arrays.is_mapped, path[-1].inputs)) or path[-1].op in stage_table.RANGE:
+        while len(path) > 1 and (path[-2].op in defer.CHOOSING or RowSource.read_by(path[-2])):
             path.pop()
     # After a `batch` it would hide the batch size, so there it follows the source.
-    if any("Batch" in stage.op for stage in path[:-1]) and (flat := layouts.flat_specs(path[-1])):
+    if any(stage.op in stage_table.BATCHING for stage in path[:-1]) and (flat := layouts.flat_specs(path[-1])):
         path[-2].inputs[0] = pass_through.holding(path[-1], flat, pipeline.keep_alive, pipeline.library)
     else:
         flat = specs.flat_tensor_specs(pipeline.element_spec)
@@ -120,7 +120,7 @@ def _bind_in_graph(pipeline: Pipeline, guarded: Pipeline) -> tf.data.Dataset:
         # Constant folding fails on `DatasetFromGraph`. An index that is known only at run time keeps it away.
         serialized = tf.gather([graph], datasets.Dataset.range(0).cardinality())
         dataset = RestoredDataset(tf.raw_ops.DatasetFromGraph(graph_def=serialized), pipeline)
-    stages = [node for node in pipeline.nodes() if node.op == "OptionsDataset"]
+    stages = [node for node in pipeline.nodes() if node.op in stage_table.OPTIONS]
     # Concatenated messages merge, as the options of successive stages do.
     datasets.set_graph_options(dataset, b"".join(node.attr("serialized_options").s for node in stages))
     tf.compat.v1.add_to_collection(("dataset_serialization", "keep_alive"), pipeline.keep_alive)

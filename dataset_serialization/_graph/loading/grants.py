@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 
 from dataset_serialization._graph.analysis import effects, file_names
 from dataset_serialization._graph.analysis.file_names import PathUse
-from dataset_serialization._graph.model import ops, path_functions, path_grants
+from dataset_serialization._graph.model import path_functions, path_grants, stage_table
 from dataset_serialization._graph.model.path_grants import Grant, Kind
 from dataset_serialization._graph.model.pipeline import Node, Pipeline
 from dataset_serialization._options import READ_FILES, Policy, resolved_path
@@ -22,7 +22,7 @@ _MOST_FOLDERS_NAMED = 8
 _KINDS = {
     **dict.fromkeys([*file_names.READING_ONE_FILE, "GenerateVocabRemapping", "SnapshotChunkDataset"], Kind.FILE),
     **dict.fromkeys(["ListSnapshotChunksDataset", file_names.FOLDER_READER, "SnapshotDatasetReader"], Kind.FOLDER),
-    **dict.fromkeys(ops.SQL, Kind.DATABASE),
+    **dict.fromkeys(stage_table.SQL, Kind.DATABASE),
     **dict.fromkeys([*file_names.LISTINGS, "Restore", "RestoreSlice"], Kind.PATTERN),
 }
 

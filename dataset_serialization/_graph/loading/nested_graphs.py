@@ -16,7 +16,7 @@ def inline(pipeline: Pipeline) -> None:
     """Leaves only the graphs that are computed as the pipeline runs."""
     for _ in range(MAX_GRAPHS + 1):
         tracer = Tracer(pipeline)
-        graphs = ((node, tracer.strings(node.inputs[0])) for node in tracer.nodes() if node.op == ops.FROM_GRAPH)
+        graphs = ((node, tracer.strings(node.inputs[0])) for node in tracer.program.nodes if node.op == ops.FROM_GRAPH)
         found = next(((node, text.values[0]) for node, text in graphs if text.complete and len(text.values) == 1), None)
         if found is None:
             return
@@ -24,7 +24,7 @@ def inline(pipeline: Pipeline) -> None:
         inner = from_proto.parse_graph(protos.GraphDef.FromString(serialized))
         isolation.isolate(inner)
         pipeline.library.update(inner.library)
-        if tracer.function_of(node) is None:
+        if tracer.program.owners.get(node) is None:
             node.become(inner.root)
         else:
             _call_instead(node, inner, pipeline)

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dataset_serialization._graph.model import layouts, mapping, to_proto
+from dataset_serialization._graph.model import defer, layouts, stage_table, to_proto
 from dataset_serialization._graph.model.pipeline import Library, Node, make
 from dataset_serialization._tensorflow import protos, runtime, tensors, variants
 
@@ -45,8 +45,8 @@ def evaluate(root: Node, library: Library, others: Sequence[tuple[Node, tf.DType
         return tf.raw_ops.OptionalGetValue(optional=packed, output_types=types, output_shapes=[None] * len(types))
     if root.output is not None:
         return [tensors.resolved(root.output)]
-    if mapping.is_needed([root]):
-        rewritten = mapping.Rewritten([root], library)
+    if defer.is_needed([root]):
+        rewritten = defer.Deferred([root], library)
         root, library = rewritten.nodes[root], rewritten.library
     if _is_plain_slices(root):
         return [_plain_slices(root)]
@@ -64,7 +64,7 @@ def evaluate(root: Node, library: Library, others: Sequence[tuple[Node, tf.DType
 
 
 def _is_plain_slices(node: Node) -> bool:
-    if node.op != "TensorSliceDataset" or node.controls or not node.inputs:
+    if node.op not in stage_table.FROM_SLICES or node.controls or not node.inputs:
         return False
     if any(source.op != "Const" or source.controls for source in node.inputs):
         return False

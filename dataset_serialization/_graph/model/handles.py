@@ -2,7 +2,7 @@
 
 import secrets
 
-from dataset_serialization._graph.model import ops
+from dataset_serialization._graph.model import ops, stage_table
 from dataset_serialization._graph.model.pipeline import Node, in_order, make
 from dataset_serialization._tensorflow import protos, runtime, stages
 
@@ -26,7 +26,7 @@ def renew_own_state(nodes: list[Node]) -> None:
     for node in nodes:
         last = node.inputs[-1] if node.inputs else None
         if last and last.op == "Const" and last.dtype == ops.RESOURCE and last is own_state_input(node):
-            node.inputs[-1] = make(_OWN_STATE["cache" if node.op in ops.CACHES else "seed_generator"])
+            node.inputs[-1] = make(_OWN_STATE["cache" if node.op in stage_table.CACHE else "seed_generator"])
 
 
 def created_resources(root: Node) -> list[Node]:

@@ -2,20 +2,20 @@
 
 import tensorflow as tf
 
-from dataset_serialization._graph.model import ops
+from dataset_serialization._graph.model import ops, stage_table
 from dataset_serialization._graph.model.pipeline import Node
 from dataset_serialization._tensorflow import specs
 
 # A `tf.cond` that returns a dataset may declare its elements in attributes that start so. TensorFlow ignores those.
 BRANCH_PREFIX = "_dataset_"
-_SOURCES_OF_STRINGS = ("TextLine", "TFRecord", "FixedLengthRecord", "MatchingFiles", "ExperimentalMatchingFiles")
+_SOURCES_OF_STRINGS = stage_table.having(stage_table.Fact.GIVES_STRINGS)
 
 
 def flat_layout(stage: Node) -> specs.Layout:
     """Returns the tensors of a stage's elements, as its attributes declare them; none if they do not."""
-    if stage.op.startswith(_SOURCES_OF_STRINGS):
+    if stage.op in _SOURCES_OF_STRINGS:
         return ((ops.STRING, ()),)
-    if stage.op == "SparseTensorSliceDataset":
+    if stage.op in stage_table.FROM_SPARSE_SLICES:
         int64 = tf.int64.as_datatype_enum
         return (int64, (None, None)), (stage.attr("Tvalues").type, (None,)), (int64, (None,))
     prefix = BRANCH_PREFIX if stage.op in ops.BRANCHES else ""

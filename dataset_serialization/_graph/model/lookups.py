@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from dataset_serialization._graph.model import mapped_arrays, ops, row_functions, row_sources
+from dataset_serialization._graph.model import mapped_arrays, ops, row_functions, row_sources, stage_table
 from dataset_serialization._graph.model.mapped_arrays import Access
 from dataset_serialization._graph.model.pipeline import Library, Node, constant, copy_function, in_order, make
 from dataset_serialization._graph.model.row_sources import NUMBER, RowSource
@@ -56,7 +56,7 @@ class Lookup:
         if stand_ins and not stand_ins[-1].attr("sets_cardinality").b:  # Then a later stage sets it.
             return stage
         inputs = [stage, make("DatasetCardinality", [self.numbers])]
-        return make("AssertCardinalityDataset", inputs, **variants.structure(self.source.flat_specs))
+        return make(stage_table.ASSERT_CARDINALITY.op, inputs, **variants.structure(self.source.flat_specs))
 
     def _read(
         self, numbers: Node, library: Library, flat: list[tf.TensorSpec], in_blocks: bool = False, split: bool = False
@@ -90,7 +90,7 @@ class Lookup:
 def _chain(numbers: Node) -> list[Node]:
     """Returns the stages from the source of the numbers to `numbers`."""
     chain = [numbers]
-    while chain[-1].op != "RangeDataset" and chain[-1].inputs:
+    while chain[-1].op not in stage_table.RANGE and chain[-1].inputs:
         chain.append(chain[-1].inputs[0])
     return chain[::-1]
 
@@ -100,7 +100,7 @@ def _crosses_epochs(numbers: Node) -> bool:
     has_epochs = False
     for node in in_order([numbers]):
         has_epochs |= node.attr("reshuffle_each_iteration").b and (node.scalar("seed"), node.scalar("seed2")) != (0, 0)
-        if has_epochs and "Repeat" in node.op:
+        if has_epochs and node.op in stage_table.REPEATING:
             return True
     return False
 
@@ -117,7 +117,7 @@ def _as_scan(stage: Node, library: Library) -> Node:
     function.attr.pop("_input_shapes", None)
     library[signature.name] = function
     kept = {name: stage.attr(name) for name in ("Targuments", "output_types", "output_shapes", "preserve_cardinality")}
-    scan = make("ScanDataset", [stage.inputs[0], constant(0, state), *stage.inputs[1:]], Tstate=[state], **kept)
+    scan = make(stage_table.SCAN.op, [stage.inputs[0], constant(0, state), *stage.inputs[1:]], Tstate=[state], **kept)
     scan.definition.attr["f"].func.name = signature.name
     return scan
 
@@ -125,7 +125,7 @@ def _as_scan(stage: Node, library: Library) -> Node:
 def _block_rows(source: RowSource) -> int:
     usual = largest = 0.0
     for node in source.constants:
-        value = node.tensor() if node.value is None else node.value
+        value = node.constant_value()
         count = math.prod(value.shape[1:])
         if mapped_arrays.is_mapped(node) and isinstance(array := value.array, Strings):
             usual += len(array.data) / max(len(array), 1) + count * 24
@@ -143,7 +143,7 @@ def _one_of_batch(leaf: Leaf) -> tf.TensorSpec:
 
 def _batch(stage: Node, size: int, flat: Sequence[tf.TensorSpec]) -> Node:
     inputs = [stage, constant(size, tf.int64), constant(False)]
-    return make("BatchDatasetV2", inputs, **variants.structure(variants.batched(flat)))
+    return make(stage_table.BATCH.op, inputs, **variants.structure(variants.batched(flat)))
 
 
 def _concatenated(stages: Sequence[Node], flat: Sequence[tf.TensorSpec]) -> Node:
@@ -151,7 +151,7 @@ def _concatenated(stages: Sequence[Node], flat: Sequence[tf.TensorSpec]) -> Node
     if len(stages) == 1:
         return stages[0]
     halves = stages[: len(stages) // 2], stages[len(stages) // 2 :]
-    return make("ConcatenateDataset", [_concatenated(half, flat) for half in halves], **variants.structure(flat))
+    return make(stage_table.CONCATENATE.op, [_concatenated(half, flat) for half in halves], **variants.structure(flat))
 
 
 @functools.lru_cache(maxsize=64)

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from dataset_serialization._graph.model import layouts, mapped_arrays, ops, row_sources
+from dataset_serialization._graph.model import layouts, mapped_arrays, ops, row_sources, stage_table
 from dataset_serialization._graph.model.pipeline import Library, Node, copy_function
 from dataset_serialization._tensorflow import protos
 
@@ -20,7 +20,7 @@ def read_in_place(stage: Node, library: Library) -> Node:
     """Returns a stage that gives the same elements, and whose functions read the mapped arrays from variables."""
     if not stage.is_stage or not any(map(_can_be_read, stage.inputs)):
         return stage
-    stage = _as_map(stage, library) if stage.op == "TensorDataset" else stage.copy()
+    stage = _as_map(stage, library) if stage.op in stage_table.FROM_TENSORS else stage.copy()
     stage.definition = protos.NodeDef(op=stage.op, attr=stage.definition.attr)
     known, attrs = ops.signature(stage.op), stage.definition.attr
     assert known is not None

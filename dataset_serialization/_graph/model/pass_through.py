@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from dataset_serialization._graph.model import stage_table
 from dataset_serialization._graph.model.pipeline import Library, Node, make
 from dataset_serialization._tensorflow import protos, variants
 
@@ -20,6 +21,6 @@ def holding(source: Node, flat: Sequence[tf.TensorSpec], held: Sequence[tf.Tenso
         function.signature.input_arg.add(name=f"held_{index}", type=tensor.dtype.as_datatype_enum)
     inputs = [source, *(Node("Const", value=tensor) for tensor in held)]
     types = [tensor.dtype for tensor in held]
-    stage = make("MapDataset", inputs, Targuments=types, preserve_cardinality=True, **variants.structure(flat))
+    stage = make(stage_table.MAP.op, inputs, Targuments=types, preserve_cardinality=True, **variants.structure(flat))
     stage.definition.attr["f"].func.name = library.add(f"holding_{secrets.randbits(64)}", function)
     return stage

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dataset_serialization._graph.model import ops
+from dataset_serialization._graph.model import ops, printing, stage_table
 from dataset_serialization._tensorflow import protos, runtime, tensors
 
 # Nodes that are not ops. No op has a space in its name.
@@ -57,6 +57,9 @@ class Node:
         self.spec: Any = None
         self.index = index
 
+    def __repr__(self) -> str:
+        return f"<Node {self.op}, with {len(self.inputs)} inputs>"
+
     def become(self, other: "Node") -> None:
         """Takes the place of `other`'s contents, so that every consumer of this node sees them."""
         for name in self.__slots__:
@@ -103,6 +106,10 @@ class Node:
     def tensor(self) -> tf.Tensor:
         """Returns the value of a constant."""
         return tensors.from_proto(self.attr("value").tensor) if self.value is None else tensors.resolved(self.value)
+
+    def constant_value(self) -> Any:
+        """Returns the value of a constant like `tensor`, but leaves a `Deferred` one where it is, as in a mapped file."""
+        return self.tensor() if self.value is None else self.value
 
     def scalar(self, name: str) -> Any:
         """Returns the input `name` as a Python value, or None if it is not a constant."""
@@ -320,7 +327,11 @@ class Pipeline:
     callbacks: frozenset[str] = frozenset()
     loaded_with: str = ""
 
+    def __str__(self) -> str:
+        return printing.as_text(self.nodes(), self.library)
+
     def nodes(self) -> list[Node]:
+        """Returns the nodes of the pipeline itself, each after its inputs."""
         return in_order([self.root])
 
     def op_names(self) -> set[str]:
@@ -333,9 +344,9 @@ class Pipeline:
         """Returns the name that users know a stage by, with the one that they gave it."""
         if node.op == OPAQUE:
             return node.label
-        name = ops.stage_name(node.op)
-        if name == "flat_map" and node.inputs[0].op == "TensorDataset":
+        name = stage_table.name_of(node.op)
+        if name == "flat_map" and node.inputs[0].op in stage_table.FROM_TENSORS:
             body = self.library[node.attr("f").func.name].node_def
-            name = "from_generator" if any(inner.op == "GeneratorDataset" for inner in body) else name
+            name = "from_generator" if any(inner.op in stage_table.FROM_GENERATOR for inner in body) else name
         given = protos.DatasetMetadata.FromString(node.attr("metadata").s).name.decode(errors="replace")
         return f"{name} {given!r}" if given and ":" not in given else name

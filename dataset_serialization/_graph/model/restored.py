@@ -7,11 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from dataset_serialization._graph.model import evaluation, mapping, ops
+from dataset_serialization._graph.model import defer, evaluation, ops, stage_table
 from dataset_serialization._graph.model.lookups import Lookup
 from dataset_serialization._graph.model.pipeline import Library, Node, Pipeline, constant, in_order, make, set_attr
 from dataset_serialization._graph.model.row_sources import NUMBER
-from dataset_serialization._tensorflow import datasets, runtime, stages, variants
+from dataset_serialization._tensorflow import datasets, runtime, stages
 
 
 class RestoredDataset(datasets.VariantDataset):
@@ -23,11 +23,12 @@ class RestoredDataset(datasets.VariantDataset):
 
 
 def pipeline_of(dataset: RestoredDataset) -> Pipeline:
-    """Not an attribute, as every public name is free for the sender's own."""
+    """Returns the dataset's `Pipeline`. An attribute could collide with one that the user set, such as `class_names`."""
     return dataset._pipeline
 
 
 def _on_numbers(name: str) -> Callable[..., tf.data.Dataset]:
+    """Returns a version of the `Dataset` method `name` that defers the reading of the rows until after its stage."""
     plain = getattr(datasets.Dataset, name)
 
     @functools.wraps(plain)
@@ -39,9 +40,10 @@ def _on_numbers(name: str) -> Callable[..., tf.data.Dataset]:
         if (call := stages.call_of(stage)) is None:
             return plain(self, *arguments, **keywords)
         with runtime.on_host():
-            lookup, library = Lookup(before.source, _built(call, before.numbers)), Library()
+            lookup, library = defer.moved_past(_node_of(call, before.numbers), before), Library()
+            lookup.numbers.built = evaluation.variant_of(lookup.numbers, library)
             # A `repeat` has to stay beside its shuffle: tf.data fuses the two, which changes a seeded order.
-            is_shuffled = any(node.op in mapping.SHUFFLES for node in in_order([lookup.numbers]))
+            is_shuffled = any(node.op in stage_table.SHUFFLING for node in in_order([lookup.numbers]))
             if lookup.hides_batch_size and not is_shuffled:
                 variant = datasets.variant_of(plain(self, *arguments, **keywords))
             else:
@@ -52,17 +54,16 @@ def _on_numbers(name: str) -> Callable[..., tf.data.Dataset]:
     return method
 
 
-def _built(call: stages.Call, numbers: Node) -> Node:
-    """Returns the stage over row numbers. Seeds that it would draw once are drawn here, where the writer finds them."""
+def _node_of(call: stages.Call, source: Node) -> Node:
+    """Returns the stage of an op call. Seeds that it would draw once are drawn here, where the writer finds them."""
     inputs = [make(value) if isinstance(value, str) else constant(value) for value in call.inputs[1:]]
-    stage = make(call.op, [numbers, *inputs], **variants.structure([NUMBER]))
+    stage = make(call.op, [source, *inputs])
     for name, value in call.attrs.items():
         set_attr(stage.definition.attr[name], bool(value) if stage.attr(name).HasField("b") else value)
-    if mapping.draws_once(stage):
+    if defer.is_unseeded_fixed_shuffle(stage):
         [position] = ops.input_positions(stage.definition, "seed")
         call.inputs[position] = tf.constant(1 + secrets.randbits(62), tf.int64)
         stage.inputs[position] = constant(call.inputs[position])
-    stage.built = evaluation.variant_of(stage, Library())
     return stage
 
 
@@ -78,7 +79,7 @@ for _name in ("shuffle", "global_shuffle", "shard", "skip", "take", "repeat"):
 
 
 class MappedDataset(_MappedRows, RestoredDataset):
-    """Takes a `lookup` whose numbers are built."""
+    """A loaded dataset whose elements are mapped rows. The numbers of its `lookup` are built."""
 
     def __init__(self, variant: tf.Tensor, pipeline: Pipeline, lookup: Lookup) -> None:
         self._lookup = lookup
@@ -86,7 +87,7 @@ class MappedDataset(_MappedRows, RestoredDataset):
 
 
 class MappedStage(_MappedRows):
-    """The result of such a stage."""
+    """What a call such as `shuffle` on mapped rows returns."""
 
     def __init__(self, variant: tf.Tensor, lookup: Lookup, call: stages.Call, described_by: type) -> None:
         self._lookup, self._call, self._described_by = lookup, call, described_by

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from dataset_serialization._graph.model import arrays, layouts, ops, row_functions
+from dataset_serialization._graph.model import arrays, layouts, ops, row_functions, stage_table
 from dataset_serialization._graph.model.pipeline import Library, Node, constant, copy_function, make
 from dataset_serialization._rows import checking
 from dataset_serialization._rows import leaves as leaf_kinds
@@ -58,10 +58,10 @@ class RowSource:
     @classmethod
     def read_by(cls, stage: Node) -> "RowSource | None":
         """Returns the table that a stage slices, or in which it looks up the numbers that its input yields."""
-        if stage.op == "TensorSliceDataset" and stage.inputs and _are_arrays(stage.inputs):
+        if stage.op in stage_table.FROM_SLICES and stage.inputs and _are_arrays(stage.inputs):
             leaves = tuple(leaf_kinds.tensor(tf.as_dtype(t).name, shape) for t, shape in layouts.flat_layout(stage))
             return cls(leaves, [{"values": index} for index in range(len(leaves))], stage.inputs)
-        if stage.op == "MapDataset" and COLUMNS_ATTR in stage.definition.attr and _are_arrays(stage.inputs[1:]):
+        if stage.op in stage_table.MAP and COLUMNS_ATTR in stage.definition.attr and _are_arrays(stage.inputs[1:]):
             leaves, layout = json.loads(stage.attr(COLUMNS_ATTR).s)
             return cls(leaf_kinds.from_json(leaves), layout, stage.inputs[1:], batches_of(stage))
         return None
@@ -71,7 +71,7 @@ class RowSource:
         """Returns the table of a pipeline that is nothing but its rows, in their order."""
         stage = without_options(root)
         source = None if stage.controls else cls.read_by(stage)
-        is_whole = source and (stage.op != "MapDataset" or is_every_number(stage.inputs[0], source.count))
+        is_whole = source and (stage.op not in stage_table.MAP or is_every_number(stage.inputs[0], source.count))
         return source if is_whole else None
 
     @property
@@ -93,7 +93,7 @@ class RowSource:
     def count(self) -> int:
         first = self.layout[0]
         node = self.constants[first.get("offsets", first.get("values"))]
-        return (node.tensor() if node.value is None else node.value).shape[0] - ("offsets" in first)
+        return node.constant_value().shape[0] - ("offsets" in first)
 
     def layout_among(self, nodes: Sequence[Node]) -> list[Any] | None:
         """Returns the layout with each array's position in `nodes`, if all are there."""
@@ -103,7 +103,7 @@ class RowSource:
         return tables.renumbered(self.layout, lambda index: positions[self.constants[index]])
 
     def table(self) -> Table:
-        held = [arrays.to_array(node.tensor() if node.value is None else node.value) for node in self.constants]
+        held = [arrays.to_array(node.constant_value()) for node in self.constants]
         return tables.assemble(self.leaves, self.count, self.layout, held)
 
     def to_stage(self, library: Library) -> Node:
@@ -112,7 +112,7 @@ class RowSource:
             return self.look_up(numbers(0, self.count), library)
         declared = variants.structure(self.flat_specs)
         types, shapes = declared["output_types"], declared["output_shapes"]
-        return make("TensorSliceDataset", self.constants, Toutput_types=types, output_shapes=shapes)
+        return make(stage_table.FROM_SLICES.op, self.constants, Toutput_types=types, output_shapes=shapes)
 
     def look_up(self, rows: Node, library: Library) -> Node:
         """Returns a stage that yields the rows whose numbers the stage `rows` yields."""
@@ -126,13 +126,13 @@ class RowSource:
 
 
 def without_options(stage: Node) -> Node:
-    while stage.op == "OptionsDataset" and not stage.controls:
+    while stage.op in stage_table.OPTIONS and not stage.controls:
         stage = stage.inputs[0]
     return stage
 
 
 def has_batches(node: Node) -> bool:
-    return node.op == "MapDataset" and _BATCHES_ATTR in node.definition.attr
+    return node.op in stage_table.MAP and _BATCHES_ATTR in node.definition.attr
 
 
 def batches_of(stage: Node) -> Batches | None:
@@ -143,7 +143,7 @@ def batches_of(stage: Node) -> Batches | None:
 def check_described(nodes: Sequence[Node], with_values: bool) -> None:
     """Checks the tables that maps describe. A wrong offset could crash TensorFlow, and a wrong type pass the audit."""
     for stage in nodes:
-        if stage.op != "MapDataset" or (source := RowSource.read_by(stage)) is None:
+        if stage.op not in stage_table.MAP or (source := RowSource.read_by(stage)) is None:
             continue
         types = [spec.dtype.as_datatype_enum for spec in source.flat_specs]
         if not all(map(leaf_kinds.is_valid, source.leaves)) or types != list(stage.attr("output_types").list.type):
@@ -163,18 +163,18 @@ _ARRAY_TYPES = frozenset({ops.STRING, *(dtype.as_datatype_enum for dtype in tens
 
 
 def numbers(start: int, stop: int) -> Node:
-    return make("RangeDataset", [constant(n, tf.int64) for n in (start, stop, 1)], **variants.structure([NUMBER]))
+    return make(stage_table.RANGE.op, [constant(n, tf.int64) for n in (start, stop, 1)], **variants.structure([NUMBER]))
 
 
 def is_every_number(stage: Node, count: int) -> bool:
-    return stage.op == "RangeDataset" and [stage.scalar(name) for name in ("start", "stop", "step")] == [0, count, 1]
+    return stage.op in stage_table.RANGE and [stage.scalar(name) for name in ("start", "stop", "step")] == [0, count, 1]
 
 
 def map_stage(
     source: Node, function: str, captured: Sequence[Node], types: list[tf.DType], flat: Sequence[tf.TensorSpec]
 ) -> Node:
     stage = make(
-        "MapDataset",
+        stage_table.MAP.op,
         [source, *captured],
         Targuments=types,
         preserve_cardinality=True,

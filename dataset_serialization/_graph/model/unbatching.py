@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from dataset_serialization._graph.model import row_functions, row_sources
+from dataset_serialization._graph.model import row_functions, row_sources, stage_table
 from dataset_serialization._graph.model.pipeline import Library, Node, make
 from dataset_serialization._tensorflow import variants
 
@@ -13,8 +13,8 @@ from dataset_serialization._tensorflow import variants
 def unbatched(batches: Node, rows: Sequence[tf.TensorSpec], library: Library) -> Node:
     """Returns a stage that yields the rows of each batch."""
     if variants.are_never_empty(rows):
-        return make("UnbatchDataset", [batches], **variants.structure(rows))
-    stage = make("FlatMapDataset", [batches], Targuments=[], **variants.structure(rows))
+        return make(stage_table.UNBATCH.op, [batches], **variants.structure(rows))
+    stage = make(stage_table.FLAT_MAP.op, [batches], Targuments=[], **variants.structure(rows))
     stage.definition.attr["f"].func.name = row_sources.add_functions(library, _slicing(tuple(rows)))
     return stage
 

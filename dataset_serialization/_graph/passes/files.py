@@ -8,7 +8,7 @@ import tensorflow as tf
 from dataset_serialization import _files
 from dataset_serialization._graph.analysis import effects, file_names, randomness
 from dataset_serialization._graph.analysis.string_sources import Tracer
-from dataset_serialization._graph.model import evaluation, layouts, ops, path_functions
+from dataset_serialization._graph.model import evaluation, layouts, ops, path_functions, stage_table
 from dataset_serialization._graph.model.pipeline import File, Node, Pipeline, in_order
 from dataset_serialization._graph.passes import attribute_files
 from dataset_serialization._graph.recording import cache_contents, planning
@@ -36,7 +36,7 @@ def embed_or_make_absolute(pipeline: Pipeline, options: WriterOptions) -> None:
 
 def _reads(pipeline: Pipeline, exactly: bool) -> list[file_names.PathUse]:
     tracer = Tracer(pipeline, (lambda stage, component: _list(pipeline, stage, component)) if exactly else None)
-    reading = ops.BY_EFFECT[READ_FILES] | ops.KEEPING_VALUES
+    reading = ops.BY_EFFECT[READ_FILES] | stage_table.STORING
     return [use for use in file_names.find(pipeline, tracer) if use.node.op in reading and not use.embedded]
 
 
@@ -62,9 +62,9 @@ def _why_record(use: file_names.PathUse, embedding: bool) -> str | None:
     op = use.node.op
     if op in file_names.LISTINGS and (embedding or not _is_known_absolute(use)):
         return "lists a folder as it runs"
-    if not embedding or op in ops.SNAPSHOTS:
+    if not embedding or op in stage_table.SNAPSHOT:
         return None
-    if op in ops.CACHES:
+    if op in stage_table.CACHE:
         return "reads a cache file" if any(_cache_files(use)) else None
     if op not in file_names.EMBEDDABLE:
         return f"opens files with {op}, which cannot be pointed at embedded copies"
@@ -72,7 +72,7 @@ def _why_record(use: file_names.PathUse, embedding: bool) -> str | None:
 
 
 def _filled_snapshots(uses: list[file_names.PathUse], pipeline: Pipeline) -> dict[Node, str]:
-    snapshots = [use.node for use in uses if use.node.op in ops.SNAPSHOTS and use.function is None]
+    snapshots = [use.node for use in uses if use.node.op in stage_table.SNAPSHOT and use.function is None]
     return {
         node: "reads a snapshot" for node in snapshots if cache_contents.is_filled(node, pipeline.library) is not False
     }
@@ -115,13 +115,13 @@ def _keep_paths(pipeline: Pipeline, uses: list[file_names.PathUse]) -> None:
     for use in uses:
         if use.node.op == file_names.FOLDER_READER:
             paths += [file.source for path in use.paths for file in _files_behind(use, path)]
-        elif use.node.op in file_names.EMBEDDABLE | ops.SQL:
+        elif use.node.op in file_names.EMBEDDABLE | stage_table.SQL:
             paths += use.paths
-        elif use.node.op in ops.CACHES:
+        elif use.node.op in stage_table.CACHE:
             paths += _cache_files(use)
     pipeline.outside_files = _files.local_sizes(path if _files.is_absolute(path) else folder + path for path in paths)
-    databases = [use for use in uses if use.node.op in ops.SQL]
-    unsure = [use for use in uses if use.node.op not in ops.SQL and not _is_known_absolute(use)]
+    databases = [use for use in uses if use.node.op in stage_table.SQL]
+    unsure = [use for use in uses if use.node.op not in stage_table.SQL and not _is_known_absolute(use)]
     for made_absolute, rerouted in (
         (path_functions.database_made_absolute, databases),
         (path_functions.made_absolute, unsure),

@@ -15,8 +15,8 @@ import tensorflow as tf
 
 from dataset_serialization._graph.analysis import file_names, randomness
 from dataset_serialization._graph.loading import isolation
-from dataset_serialization._graph.loading.replay import options, rewrite
-from dataset_serialization._graph.model import arrays, ops, row_functions, to_proto
+from dataset_serialization._graph.loading.replay import rewrite
+from dataset_serialization._graph.model import arrays, ops, options, row_functions, to_proto
 from dataset_serialization._graph.model.pipeline import (
     Library,
     Node,

@@ -8,17 +8,14 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from dataset_serialization._graph.loading.replay import functions, integers, stages, stand_ins
 from dataset_serialization._graph.loading.replay.sizes import Sizes
-from dataset_serialization._graph.model import layouts, ops, row_sources
+from dataset_serialization._graph.model import build, functions, integers, layouts, row_sources, stage_table, stand_ins
 from dataset_serialization._graph.model.pipeline import OUTPUT, Library, Node, constant, in_order, make
 from dataset_serialization._graph.model.unbatching import unbatched
 from dataset_serialization._tensorflow import variants
 
-_SHOWING = stages.EVEN_BATCHES - {"ParallelBatchDataset"}
-_TRANSPARENT = ops.CACHES | ops.SHUFFLES | stages.SHUFFLES_AND_REPEATS
-_TRANSPARENT |= stages.versions("AssertCardinality", "Concatenate", "Filter", "Model", "Options", "Prefetch")
-_TRANSPARENT |= stages.versions("Repeat", "Shard", "Skip", "Take", "Zip")
+_SHOWING = stage_table.having(stage_table.Fact.SHOWS_BATCH_SIZE) & stage_table.BATCHING
+_TRANSPARENT = stage_table.having(stage_table.Fact.SHOWS_BATCH_SIZE) - stage_table.BATCHING
 
 
 class _Batches(NamedTuple):
@@ -34,7 +31,7 @@ def kept(original: Node, root: Node, library: Library, may_run_ahead: bool) -> N
     if batches.may_be_short and not may_run_ahead:
         return root
     last = []
-    while root.op in stages.TUNING:
+    while root.op in stage_table.TUNING:
         last.append(root)
         root = root.inputs[0]
     size = Sizes().reported(root)
@@ -42,11 +39,11 @@ def kept(original: Node, root: Node, library: Library, may_run_ahead: bool) -> N
     count = stand_ins.cardinality(root) if size is None else size
     again = made_again(root, batches.size, library)
     if root.attr("reads_to_end").b and isinstance(count, int) and count >= 0:
-        root = stages.after(again, "AssertCardinalityDataset", count)
+        root = build.after(again, stage_table.ASSERT_CARDINALITY.op, count)
     else:
         root = stand_ins.counted(again, count, batch_size=batches.size)
     for stage in reversed(last):
-        root = stages.with_input(stage, root)
+        root = build.with_input(stage, root)
     return root
 
 
@@ -69,14 +66,14 @@ def _shown_by(root: Node) -> _Batches | None:
 
     for node in in_order([root], lambda node: not is_transparent(node)):
         shown[node] = None
-        if node.op in _SHOWING and (size := stages.batch_size(node)):
+        if node.op in _SHOWING and (size := build.batch_size(node)):
             elements = sizes.certain(node.inputs[0])
-            is_even = stages.drops_remainder(node) or (elements is not None and elements % size == 0)
-            shown[node] = _Batches(size, not is_even and sizes.reported(node) != stages.INFINITE)
+            is_even = build.drops_remainder(node) or (elements is not None and elements % size == 0)
+            shown[node] = _Batches(size, not is_even and sizes.reported(node) != build.INFINITE)
         elif row_sources.has_batches(node) and (rows := row_sources.RowSource.read_by(node)) and rows.batches:
             shown[node] = _Batches(rows.batches.size, bool(rows.batches.short))
         elif is_transparent(node):
-            shown[node] = _joined(node, [shown[source] for source in stages.dataset_inputs(node)], sizes)
+            shown[node] = _joined(node, [shown[source] for source in build.dataset_inputs(node)], sizes)
     return shown[root]
 
 
@@ -85,7 +82,7 @@ def _joined(stage: Node, inputs: list[_Batches | None], sizes: Sizes) -> _Batche
     if len(known) < len(inputs) or len({one.size for one in known}) != 1:
         return None
     may_be_short = any(one.may_be_short for one in known)
-    if may_be_short and stage.op == "ZipDataset":  # Its tensors can be taken apart only if they are equally short.
+    if may_be_short and stage.op in stage_table.ZIP:  # Its tensors can be taken apart only if they are equally short.
         lengths = {sizes.certain(one.inputs[0]) if one.op in _SHOWING else None for one in stage.inputs}
         if len(lengths) > 1 or None in lengths:
             return None
@@ -93,62 +90,64 @@ def _joined(stage: Node, inputs: list[_Batches | None], sizes: Sizes) -> _Batche
 
 
 def _with_full_batches(source: Node, size: int, library: Library) -> Node:
-    rows = unbatched(source, stages.rows_of(source), library)
-    return stages.stage("BatchDatasetV2", [rows, size, constant(False)], layouts.flat_specs(source))
+    rows = unbatched(source, build.rows_of(source), library)
+    return build.stage(stage_table.BATCH.op, [rows, size, constant(False)], layouts.flat_specs(source))
 
 
 def _with_short_batches(source: Node, size: int, library: Library) -> Node:
     """Fills each batch up with gaps. `map_and_batch` cuts a batch short where its function raises `OutOfRange`."""
     numbered = _with_errors_counted(source, library)
-    arguments = stages.arguments_for(numbered)
-    rows = stages.rows_of(source)
+    arguments = build.arguments_for(numbered)
+    rows = build.rows_of(source)
     name = functions.add(library, "rows_and_gaps", arguments, [_rows_and_gaps(arguments, rows, size)])
-    slots = stages.stage(
-        "FlatMapDataset", [numbered], [*rows, stages.FLAG], f=stages.function_attr(name), Targuments=[]
+    slots = build.stage(
+        stage_table.FLAT_MAP.op, [numbered], [*rows, build.FLAG], f=build.function_attr(name), Targuments=[]
     )
-    *row, is_row = arguments = stages.arguments_for(slots)
+    *row, is_row = arguments = build.arguments_for(slots)
     checked = make("IdentityN", row, T=[spec.dtype for spec in rows])  # tf.data would not call a plain identity.
     checked.controls = [_end_unless(is_row, library)]
     results = [checked, *(Node(OUTPUT, [checked], index=index) for index in range(1, len(row)))]
     name = functions.add(library, "row_or_end", arguments, results, checked.controls)
     inputs = [slots, integers.node_of(size), integers.node_of(size), constant(False)]
-    return stages.stage(
-        "MapAndBatchDataset", inputs, layouts.flat_specs(source), f=stages.function_attr(name), Targuments=[]
+    return build.stage(
+        stage_table.MAP_AND_BATCH.op, inputs, layouts.flat_specs(source), f=build.function_attr(name), Targuments=[]
     )
 
 
 def _with_errors_counted(source: Node, library: Library) -> Node:
     """Adds to each batch the number of errors that came just before it. An error takes up a slot too."""
-    numbered = stages.zipped(source, stand_ins.counter(0))
+    numbered = build.zipped(source, stand_ins.counter(0))
     expected = functions.argument(tf.int64.as_datatype_enum)
-    *batch, number = arguments = stages.arguments_for(numbered)
+    *batch, number = arguments = build.arguments_for(numbered)
     after, errors = integers.add(number, 1), integers.subtract(number, expected)
     results = [integers.node_of(after), *batch, integers.node_of(errors)]
-    name = stages.function_attr(functions.add(library, "count_errors", [expected, *arguments], results))
-    return stages.after(numbered, "ScanDataset", 0, f=name, Tstate=[tf.int64], Targuments=[])
+    name = build.function_attr(functions.add(library, "count_errors", [expected, *arguments], results))
+    return build.after(numbered, stage_table.SCAN.op, 0, f=name, Tstate=[tf.int64], Targuments=[])
 
 
 def _rows_and_gaps(arguments: list[Node], rows: list[tf.TensorSpec], size: int) -> Node:
     *batch, errors = arguments
     types = {"Toutput_types": [spec.dtype for spec in rows], "output_shapes": [spec.shape for spec in rows]}
-    slices = make("TensorSliceDataset", batch, **types)
+    slices = make(stage_table.FROM_SLICES.op, batch, **types)
     length = make("DatasetCardinality", [slices])
 
     def flagged(is_row: bool, count: integers.Int) -> Node:
-        return stages.zipped(stages.endless(slices), stages.flags(is_row, count))
+        return build.zipped(build.endless(slices), build.flags(is_row, count))
 
     after_errors = flagged(False, integers.remainder(integers.subtract(0, errors), size))
-    filled = stages.after(flagged(True, length), "ConcatenateDataset", flagged(False, integers.subtract(size, length)))
-    return stages.after(after_errors, "ConcatenateDataset", filled)
+    filled = build.after(
+        flagged(True, length), stage_table.CONCATENATE.op, flagged(False, integers.subtract(size, length))
+    )
+    return build.after(after_errors, stage_table.CONCATENATE.op, filled)
 
 
 def _end_unless(is_row: Node, library: Library) -> Node:
-    declared = variants.structure([stages.NUMBER])
+    declared = variants.structure([build.NUMBER])
     iterator = make("AnonymousIteratorV3", **declared)
     past_the_end = make("IteratorGetNextSync", [iterator], **declared)
-    past_the_end.controls = [make("MakeIterator", [stages.numbers(0, 0), iterator])]
+    past_the_end.controls = [make("MakeIterator", [build.numbers(0, 0), iterator])]
     branches = {
-        "then_branch": stages.function_attr(functions.add(library, "go_on", [], [integers.node_of(0)])),
-        "else_branch": stages.function_attr(functions.add(library, "end", [], [past_the_end])),
+        "then_branch": build.function_attr(functions.add(library, "go_on", [], [integers.node_of(0)])),
+        "else_branch": build.function_attr(functions.add(library, "end", [], [past_the_end])),
     }
     return make("If", [is_row], Tcond=tf.bool, Tin=[], Tout=[tf.int64], **branches)

@@ -6,8 +6,8 @@ another. The stages that are added here change no element. They make the state d
 
 import tensorflow as tf
 
-from dataset_serialization._graph.loading.replay import batch_size, functions, integers, keys, stages
-from dataset_serialization._graph.model import layouts
+from dataset_serialization._graph.loading.replay import batch_size, keys
+from dataset_serialization._graph.model import build, functions, integers, layouts, stage_table
 from dataset_serialization._graph.model.pipeline import Library, Node, constant, make
 
 _BITS_IN_NAME = 16
@@ -16,10 +16,10 @@ _BITS_IN_NAME = 16
 def tied_to(options: str, root: Node, library: Library) -> Node:
     """Returns a stage with the elements of `root`, whose checkpoints restore only under the same `options`."""
     size = batch_size.read_from_stages(root)
-    if size or not stages.has_synchronous_map():
+    if size or not build.has_synchronous_map():
         return _with_name_of(keys.salt(options), root, size, library)
     count = len(layouts.flat_layout(root))
-    return stages.first_tensors(stages.zipped(root, _checking(options, library)), count, library)
+    return build.first_tensors(build.zipped(root, _checking(options, library)), count, library)
 
 
 def _checking(options: str, library: Library) -> Node:
@@ -27,12 +27,12 @@ def _checking(options: str, library: Library) -> Node:
     written, own = functions.argument(tf.string.as_datatype_enum), constant(options)
     message = [constant("The checkpoint was written under other options. It has, and this dataset has:"), written, own]
     check = make("Assert", [make("Equal", [written, own], T=tf.string), *message], T=[tf.string] * 3)
-    numbers = stages.numbers(0, integers.MAX)
+    numbers = build.numbers(0, integers.MAX)
     numbers.controls = [check]
-    function = stages.function_attr(functions.add(library, "check_options", [written], [numbers], [check]))
-    source = make("TensorDataset", [own], Toutput_types=[tf.string], output_shapes=[tf.TensorShape([])])
-    checked = stages.stage("FlatMapDataset", [source], [stages.NUMBER], f=function, Targuments=[])
-    return stages.after(checked, "AssertCardinalityDataset", stages.INFINITE)
+    function = build.function_attr(functions.add(library, "check_options", [written], [numbers], [check]))
+    source = make(stage_table.FROM_TENSORS.op, [own], Toutput_types=[tf.string], output_shapes=[tf.TensorShape([])])
+    checked = build.stage(stage_table.FLAT_MAP.op, [source], [build.NUMBER], f=function, Targuments=[])
+    return build.after(checked, stage_table.ASSERT_CARDINALITY.op, build.INFINITE)
 
 
 def _with_name_of(digest: int, root: Node, size: int | None, library: Library) -> Node:
@@ -42,8 +42,8 @@ def _with_name_of(digest: int, root: Node, size: int | None, library: Library) -
     Keras sees: a `zip` of one input, or a `concatenate` with an empty one. Each costs 0.4 µs for each element.
     """
     flat = layouts.flat_specs(root)
-    nothing = stages.no_batches(flat, size, library) if size else stages.no_elements(flat, library)
-    nothing = stages.after(nothing, "AssertCardinalityDataset", 0)
+    nothing = build.no_batches(flat, size, library) if size else build.no_elements(flat, library)
+    nothing = build.after(nothing, stage_table.ASSERT_CARDINALITY.op, 0)
     for bit in range(1, _BITS_IN_NAME + 1):
-        root = stages.zipped(root) if digest >> bit & 1 else stages.after(root, "ConcatenateDataset", nothing)
+        root = build.zipped(root) if digest >> bit & 1 else build.after(root, stage_table.CONCATENATE.op, nothing)
     return root

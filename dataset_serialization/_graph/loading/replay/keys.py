@@ -16,11 +16,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from dataset_serialization._graph.loading.replay import integers, stages
-from dataset_serialization._graph.loading.replay.integers import Int
-from dataset_serialization._graph.loading.replay.view import View
-from dataset_serialization._graph.model import ops
+from dataset_serialization._graph.model import build, integers, ops
+from dataset_serialization._graph.model.integers import Int
 from dataset_serialization._graph.model.pipeline import Node, constant, copy_nodes, in_order, make
+from dataset_serialization._graph.model.program_index import ProgramIndex
 
 FIRST_RULES = 1
 LATEST_RULES = 2  # They keep twin branches together, and splits that are cut from a seeded permutation in place.
@@ -180,20 +179,20 @@ def salt_of_state(first_value: tuple[int, ...], earlier_changes: int) -> int:
     return salt(first_value, earlier_changes)
 
 
-def salt_of_single_draw(stage: Node, view: View, rules: Rules) -> int:
+def salt_of_single_draw(stage: Node, program: ProgramIndex, rules: Rules) -> int:
     """Returns the salt of a stage without seeds that draws once. It follows from the stage's place among the nodes.
 
     The load policy adds nodes. The checks of `read_from` never count. A client's other checks differ between `cohort`
     and `round`, so from version 2 on, only stages with seeds count in a client that opens files.
     """
-    counted = [node for node in view.nodes if not _is_check_of_grant(node, view)]
+    counted = [node for node in program.nodes if not _is_check_of_grant(node, program)]
     if rules.for_client and rules.version >= 2 and any(node.op in ops.PATH_INPUTS for node in counted):
         counted = [node for node in counted if node.is_stage and node.input("seed2")]
     return salt("once", counted.index(stage))
 
 
-def _is_check_of_grant(node: Node, view: View) -> bool:
-    return any(name.startswith("confined_path") for name in (node.op, view.owners.get(node, "")))
+def _is_check_of_grant(node: Node, program: ProgramIndex) -> bool:
+    return any(name.startswith("confined_path") for name in (node.op, program.owners.get(node, "")))
 
 
 def without_sizes_of_sources(root: Node) -> Node:
@@ -245,7 +244,7 @@ class EpochSizes:
         """Returns the number of the stage's elements, if these rules show it to be finite."""
         for node in in_order([stage], lambda node: node in self._sizes):
             if node not in self._sizes:
-                sources = stages.dataset_inputs(node)
+                sources = build.dataset_inputs(node)
                 sizes = [self._sizes[source] for source in sources]
                 self._sizes[node] = _size(node, sizes)
                 may_be_empty = node.op in _REPEATING and sizes[0] in (None, _UNKNOWN)
@@ -284,7 +283,7 @@ def _size_of_source(stage: Node) -> int | None:
 
 
 def _size_of_batches(stage: Node, size: int) -> int | None:
-    each, drops = stages.batch_size(stage), stages.drops_remainder(stage)
+    each, drops = build.batch_size(stage), build.drops_remainder(stage)
     if each is None or drops is None:
         return None
     if stage.op in _MAPPING_AND_BATCHING and not stage.attr("preserve_cardinality").b:

@@ -4,34 +4,37 @@ import tensorflow as tf
 
 from dataset_serialization._graph.analysis import randomness
 from dataset_serialization._graph.analysis.consumers import Consumers
-from dataset_serialization._graph.loading.replay import integers, options, purity, stages, stand_ins
-from dataset_serialization._graph.loading.replay.view import View
+from dataset_serialization._graph.loading.replay import purity
+from dataset_serialization._graph.model import build, integers, options, stage_table, stand_ins
 from dataset_serialization._graph.model.pipeline import Node, Pipeline, in_order
+from dataset_serialization._graph.model.program_index import ProgramIndex
 
 
-def parallelize_maps(view: View) -> None:
-    """Changes the nodes of the view."""
-    settings = options.of(view.pipeline.root).autotune_options
-    if not _is_on(view.pipeline, "map_parallelization") or (settings.HasField("enabled") and not settings.enabled):
+def parallelize_maps(program: ProgramIndex) -> None:
+    """Changes the nodes of the index."""
+    settings = options.of(program.pipeline.root).autotune_options
+    if not _is_on(program.pipeline, "map_parallelization") or (settings.HasField("enabled") and not settings.enabled):
         return
-    acting = {node for node in view.owners if purity.keeps_state(node) or purity.leaves_traces(node, view.library)}
-    hidden = in_order(node.inputs[0] for node in view.top_level if node.op in (stand_ins.PASS, stand_ins.EPOCHS))
-    for node in set(hidden) - view.after(view.with_callers(acting)):
-        if node.op == "MapDataset" and _may_run_in_parallel(node) and view.computes(node):
+    acting = {
+        node for node in program.owners if purity.keeps_state(node) or purity.leaves_traces(node, program.library)
+    }
+    hidden = in_order(node.inputs[0] for node in program.top_level if node.op in (stand_ins.PASS, stand_ins.EPOCHS))
+    for node in set(hidden) - program.after(program.with_callers(acting)):
+        if node.op in stage_table.MAP and _may_run_in_parallel(node) and program.computes(node):
             inputs = [*node.inputs, integers.node_of(int(tf.data.AUTOTUNE))]
-            node.become(stages.changed(node, inputs, "ParallelMapDatasetV2", deterministic="true"))
+            node.become(build.changed(node, inputs, stage_table.PARALLEL_MAP.op, deterministic="true"))
 
 
 def fuse_inner_repeats(pipeline: Pipeline) -> None:
     """Changes the pipeline's nodes. Fused with its `repeat`, a seeded reshuffle uses up fewer of its orders."""
     consumers = Consumers(pipeline)
-    repeats = [node for node in consumers.order if node.op == "RepeatDataset"]
+    repeats = [node for node in consumers.order if node.op in stage_table.REPEAT]
     for repeat in repeats if len(repeats) > 1 and _is_on(pipeline, "shuffle_and_repeat_fusion") else ():
         shuffle, count = repeat.inputs
-        is_alone = shuffle.op == "ShuffleDatasetV3" and len(consumers.of(shuffle)) == 1
+        is_alone = shuffle.op == stage_table.SHUFFLE.op and len(consumers.of(shuffle)) == 1
         if is_alone and randomness.has_epochs(shuffle) and (integers.known(count) or 0) > 1:
             inputs = [*shuffle.inputs[:4], count, shuffle.inputs[4]]
-            repeat.become(stages.changed(shuffle, inputs, "ShuffleAndRepeatDatasetV2"))
+            repeat.become(build.changed(shuffle, inputs, stage_table.SHUFFLE_AND_REPEAT.op))
 
 
 def _is_on(pipeline: Pipeline, optimization: str) -> bool:

@@ -6,10 +6,10 @@ import tensorflow as tf
 
 from dataset_serialization._errors import SerializationError
 from dataset_serialization._graph.analysis import randomness
-from dataset_serialization._graph.loading.replay import flow, keys, shared_draws, stages
-from dataset_serialization._graph.loading.replay.view import LOOPS, View
-from dataset_serialization._graph.model import ops
+from dataset_serialization._graph.loading.replay import flow, keys, shared_draws
+from dataset_serialization._graph.model import build, ops, stage_table
 from dataset_serialization._graph.model.pipeline import Node
+from dataset_serialization._graph.model.program_index import LOOPS, ProgramIndex
 from dataset_serialization._options import NETWORK
 
 _SAMPLES_TOKENS = "samples tokens with a generator of its own"
@@ -22,7 +22,8 @@ _NOT_REPLAYABLE = {
 # The ops of a `tf.random.Generator`.
 GENERATOR_OPS = frozenset(op for op in ops.MUTATIONS if op.startswith(("Rng", "Stateful")))
 _PASSING_HANDLES = ops.CALLS | ops.BRANCHES | LOOPS | {"Identity", "IdentityN"}
-_ONE_FOR_ONE = ops.MAPS | ops.TRANSPARENT | stages.versions("Scan", "Zip")
+# The values of a seed depend on this set, so it stays without `parse_example`.
+_KEEPING_POSITIONS = (stage_table.ONE_EACH | stage_table.ZIP) - stage_table.PARSE_EXAMPLE
 
 
 class Plan:
@@ -32,20 +33,20 @@ class Plan:
     reseeded: every op and stage that gets a seed, with the ops of `states`.
     """
 
-    def __init__(self, view: View, rules: keys.Rules) -> None:
-        self._view = view
-        for node in view.nodes:
+    def __init__(self, program: ProgramIndex, rules: keys.Rules) -> None:
+        self._program = program
+        for node in program.nodes:
             if why := why_not_replayable(node):
                 raise SerializationError(
-                    f"A seed cannot replay {view.describe(node)}, which {why}. Load it without "
+                    f"A seed cannot replay {program.describe(node)}, which {why}. Load it without "
                     'seed, or ask the sender to pass record="all".'
                 )
-        random = [node for node in view.nodes if is_drawing(node)]
+        random = [node for node in program.nodes if is_drawing(node)]
         seeded = [node for node in random if not randomness.is_unseeded(node)]
-        changes = [node for node in view.nodes if node.op in ops.MUTATIONS and node in view.owners]
+        changes = [node for node in program.nodes if node.op in ops.MUTATIONS and node in program.owners]
         # Most pipelines have only reshuffles and unseeded ops, and need no analysis.
-        is_open = changes or any(node in view.owners for node in seeded)
-        follow = flow.Flow(view, hides_order=self._hides_order)
+        is_open = changes or any(node in program.owners for node in seeded)
+        follow = flow.Flow(program, hides_order=self._hides_order)
         self._deciding = follow.reached(follow.choices() if is_open else ())
         if is_open and rules.version >= 2:
             self._deciding = follow.reached([*follow.choices(), *self._hidden_choices()])
@@ -58,18 +59,20 @@ class Plan:
         cut = {node for node in self._deciding[flow.ORDER] if node.is_stage}
         seeds = [stage.input(name) for stage in cut if self._may_decide(stage) for name in ("seed", "seed2")]
         drawn: list[flow.Place] = [(seed, None, flow.VALUE) for seed in seeds if seed]
-        return [*drawn, *shared_draws.permutations_that_are_cut(self._view, cut)]
+        return [*drawn, *shared_draws.permutations_that_are_cut(self._program, cut)]
 
     def _hides_order(self, stage: Node) -> bool:
         """A `take` after a reshuffle or an endless `repeat` bounds a run, and splits nothing."""
-        if stage.op == "RepeatDataset":
-            return stage.scalar("count") == stages.INFINITE
-        return stage not in self._view.owners and randomness.draws_anew(stage)
+        if stage.op in stage_table.REPEAT:
+            return stage.scalar("count") == build.INFINITE
+        return stage not in self._program.owners and randomness.draws_anew(stage)
 
     def _may_decide(self, node: Node) -> bool:
         if node.is_stage:
             # A function builds its shuffle anew for each call, so a seeded one gives the same order on every pass.
-            return node in self._view.owners and node.op in ops.SHUFFLES and node in self._deciding[flow.ORDER]
+            return (
+                node in self._program.owners and node.op in stage_table.SHUFFLE and node in self._deciding[flow.ORDER]
+            )
         return node in self._deciding[flow.VALUE] or (node.op == "RandomShuffle" and node in self._deciding[flow.ORDER])
 
     def _with_agreeing(self, deciding: list[Node], seeded: list[Node]) -> set[Node]:
@@ -78,31 +81,31 @@ class Plan:
         for node in deciding:
             twins = [one for one in seeded if not one.is_stage and randomness.seeds(one) == randomness.seeds(node)]
             if not node.is_stage and len(twins) > 1:
-                shifted = self._shifted_after(self._view.stage_running(node))
-                kept.update(twin for twin in twins if self._view.stage_running(twin) not in shifted)
+                shifted = self._shifted_after(self._program.stage_running(node))
+                kept.update(twin for twin in twins if self._program.stage_running(twin) not in shifted)
         return kept
 
     def _shifted_after(self, stage: Node) -> set[Node]:
         """Returns the later stages, in which an element no longer has the position that it had in `stage`."""
         after, shifted = {stage}, set()
-        for node in self._view.top_level:
+        for node in self._program.top_level:
             for source in after.intersection(node.inputs):
                 after.add(node)
-                if source in shifted or source.op not in _ONE_FOR_ONE:
+                if source in shifted or source.op not in _KEEPING_POSITIONS:
                     shifted.add(node)
         return shifted
 
     def _random_states(self) -> dict[Node, tuple[Node, tuple[int, ...]]]:
-        view = self._view
+        program = self._program
         users: dict[Node, list[Node]] = collections.defaultdict(list)
         unclear: set[Node] = set()
-        for node in view.nodes:
-            if node in view.owners and node.op not in _PASSING_HANDLES and (handle := _handle_of(node)):
-                variables = view.resources_behind(handle)
+        for node in program.nodes:
+            if node in program.owners and node.op not in _PASSING_HANDLES and (handle := _handle_of(node)):
+                variables = program.resources_behind(handle)
                 unclear |= variables if len(variables) > 1 else set()
                 for variable in variables:
                     users[variable].append(node)
-        shown = flow.Flow(view, through_seeds=False).reached([(view.pipeline.root, None, flow.VALUE)])[flow.VALUE]
+        shown = flow.Flow(program, through_seeds=False).reached([(program.pipeline.root, None, flow.VALUE)])[flow.VALUE]
         values = {
             variable: value
             for variable, nodes in users.items()
@@ -133,7 +136,7 @@ class Plan:
     def _first_value(self, variable: Node, dtype: tf.DType) -> tf.Tensor | None:
         if variable.op == "Const" and variable.value is not None:
             return tf.raw_ops.ReadVariableOp(resource=variable.value, dtype=dtype)
-        for node in self._view.top_level:
+        for node in self._program.top_level:
             if node.op == "AssignVariableOp" and node.inputs[0] is variable and node.inputs[1].op == "Const":
                 return node.inputs[1].tensor()
         return None

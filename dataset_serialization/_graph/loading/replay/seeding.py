@@ -14,30 +14,20 @@ import tensorflow as tf
 
 from dataset_serialization._errors import SerializationError
 from dataset_serialization._graph.analysis import randomness
-from dataset_serialization._graph.loading.replay import (
-    functions,
-    integers,
-    keys,
-    lowering,
-    stages,
-    stand_ins,
-    stateless_ops,
-    twins,
-)
-from dataset_serialization._graph.loading.replay.integers import Int
+from dataset_serialization._graph.loading.replay import keys, lowering, stateless_ops, twins
 from dataset_serialization._graph.loading.replay.keys import Context
 from dataset_serialization._graph.loading.replay.plan import Plan
 from dataset_serialization._graph.loading.replay.sizes import Sizes
 from dataset_serialization._graph.loading.replay.steps import Steps, run
-from dataset_serialization._graph.loading.replay.view import LOOPS, View, captured_input
-from dataset_serialization._graph.model import handles, layouts, ops
+from dataset_serialization._graph.model import build, functions, handles, integers, layouts, ops, stage_table, stand_ins
+from dataset_serialization._graph.model.integers import Int
 from dataset_serialization._graph.model.pipeline import Node, function_references, in_order, make
+from dataset_serialization._graph.model.program_index import LOOPS, ProgramIndex, captured_input
 from dataset_serialization._tensorflow import protos, variants
 from dataset_serialization._tensorflow import stages as tensorflow_stages
 
 _INT64 = tf.int64.as_datatype_enum
-_READING_TO_END = ops.MAPS | ops.SHUFFLES | stages.BATCHES | stages.TUNING | stages.FLAT_MAPS | stages.UNBATCHES
-_READING_TO_END |= stages.MAPS_AND_BATCHES | stages.versions("Concatenate", "Filter", "Scan", "Shard", "Skip")
+_READING_TO_END = stage_table.having(stage_table.Fact.READS_TO_END)
 _HOLDING_DATASETS = ("Pack", "Identity")
 
 
@@ -81,32 +71,32 @@ class _Function:
         return argument in in_order([*self.results, *self.effects])
 
 
-def seeded(view: View, seed: Int, rules: keys.Rules) -> Node:
+def seeded(program: ProgramIndex, seed: Int, rules: keys.Rules) -> Node:
     """Returns the new last stage. It adds functions to the library, and changes no node."""
-    return _Seeder(view, Plan(view, rules), rules).pipeline(seed)
+    return _Seeder(program, Plan(program, rules), rules).pipeline(seed)
 
 
 class _Seeder:
-    def __init__(self, view: View, plan: Plan, rules: keys.Rules) -> None:
-        self._view, self._plan, self._rules, self._library = view, plan, rules, view.library
+    def __init__(self, program: ProgramIndex, plan: Plan, rules: keys.Rules) -> None:
+        self._program, self._plan, self._rules, self._library = program, plan, rules, program.library
         self._exact = {node for node in plan.kept if stateless_ops.can_repeat_exactly(node)}
         self._drawing = plan.reseeded | self._exact
-        self._random = view.with_callers(self._drawing)
+        self._random = program.with_callers(self._drawing)
         self._sizes, self._epoch_sizes = Sizes(), keys.EpochSizes()
-        self._remedies = twins.remedies(view, plan, self._epoch_sizes) if rules.version >= 2 else twins.Remedies()
-        self._sharing = view.with_callers(set(self._remedies.self_counting))
+        self._remedies = twins.remedies(program, plan, self._epoch_sizes) if rules.version >= 2 else twins.Remedies()
+        self._sharing = program.with_callers(set(self._remedies.self_counting))
         self._serial = itertools.count()
         self._uses: collections.Counter[Node] = collections.Counter()
         self._self_counting: set[Node] = set()
 
     def pipeline(self, seed: Int) -> Node:
         # A twin behind a cache has the same values in every pass, so the others must have them too.
-        has_cache = any(node.op in ops.KEEPING_VALUES for node in self._view.nodes)
+        has_cache = any(node.op in stage_table.STORING for node in self._program.nodes)
         root, context = (
-            self._view.pipeline.root,
+            self._program.pipeline.root,
             Context(seed, seed, None, seed if has_cache else None, counts_calls=True),
         )
-        frame = _Frame(self._live(self._view.top_level, ()), context)
+        frame = _Frame(self._live(self._program.top_level, ()), context)
         self._self_counting = self._find_self_counting(root, frame.live)
         return run(self._dataset(root, frame, context))
 
@@ -120,9 +110,9 @@ class _Seeder:
     def _find_self_counting(self, root: Node, live: set[Node]) -> set[Node]:
         """Returns the reshuffles that need only new seeds, as their own epochs are the passes."""
         opened_once, others = {root}, []
-        for node in reversed(self._view.top_level):
-            if node in opened_once and node.op in stages.OPENING_ONCE:
-                opened_once.update(stages.dataset_inputs(node))
+        for node in reversed(self._program.top_level):
+            if node in opened_once and node.op in stage_table.OPENING_ONCE:
+                opened_once.update(build.dataset_inputs(node))
             elif node not in opened_once or not live.isdisjoint(node.inputs):
                 others.append(node)
         opened_once.difference_update(in_order(others))
@@ -170,9 +160,9 @@ class _Seeder:
             return self._in_pass(node, body, draw, context)
         if not node.is_stage:
             return (yield self._op(node, frame, keys.inner_key(context.first_key()), context.shared, True))
-        if node.op == "RepeatDataset" and not context.by_index:
+        if node.op in stage_table.REPEAT and not context.by_index:
             return (yield self._repeat(node, frame, context))
-        if node.op in stages.SHUFFLES_AND_REPEATS and randomness.draws_anew(node):
+        if node.op in stage_table.SHUFFLE_AND_REPEAT and randomness.draws_anew(node):
             return (yield self._repeat(self._unfused(node, frame), frame, context))
         return (yield self._stage(node, frame, context))
 
@@ -182,15 +172,17 @@ class _Seeder:
         is_call = node.op in ops.CALLS or node.op in ops.BRANCHES
         if not (is_call and node.attr("Tout").list.type == [ops.VARIANT]):
             return False
-        inside = self._view.inside([node])
+        inside = self._program.inside([node])
         return any(inner.is_stage for inner in inside) and not any(inner.op in ops.MUTATIONS for inner in inside)
 
     def _needs_no_pass(self, node: Node, frame: _Frame) -> bool:
-        if node.op in stages.OPENING_ONCE:  # Only a stage declares the tensors that a `PASS` around it would yield.
-            return all(source.is_stage or source not in frame.live for source in stages.dataset_inputs(node))
-        if node.op in ops.KEEPING_VALUES:
+        if (
+            node.op in stage_table.OPENING_ONCE
+        ):  # Only a stage declares the tensors that a `PASS` around it would yield.
+            return all(source.is_stage or source not in frame.live for source in build.dataset_inputs(node))
+        if node.op in stage_table.STORING:
             return True
-        if node not in self._drawing or node.op in stages.SHUFFLES_AND_REPEATS or node.op == "SamplingDataset":
+        if node not in self._drawing or node.op in stage_table.SHUFFLE_AND_REPEAT or node.op in stage_table.SAMPLING:
             return False
         if node in self._sharing:
             return False
@@ -207,7 +199,7 @@ class _Seeder:
 
     def _copy(self, node: Node, frame: _Frame, context: Context, datasets: Iterable[int]) -> Steps:
         """Returns the node over new inputs, of which those at the positions `datasets` are built for `context`."""
-        twin = stages.changed(node, node.inputs)
+        twin = build.changed(node, node.inputs)
         for position, source in enumerate(node.inputs):
             step = self._dataset(source, frame, context) if position in datasets else self._value(source, frame)
             twin.inputs[position] = yield step
@@ -218,17 +210,22 @@ class _Seeder:
 
     def _unfused(self, fused: Node, frame: _Frame) -> Node:
         inputs = [*fused.inputs[:4], make(tensorflow_stages.NEW_SEED_GENERATOR)]
-        shuffle = stages.changed(fused, inputs, "ShuffleDatasetV3")
+        shuffle = build.changed(fused, inputs, stage_table.SHUFFLE.op)
         self._drawing.add(shuffle)
         frame.live.add(shuffle)
         if fused in self._sharing:
             self._sharing.add(shuffle)
-        return stages.after(shuffle, "RepeatDataset", fused.inputs[4])
+        return build.after(shuffle, stage_table.REPEAT.op, fused.inputs[4])
 
     def _repeat(self, node: Node, frame: _Frame, context: Context) -> Steps:
         source, count = node.inputs[0], integers.known(node.inputs[1])
         may_spin = (count is None or count < 0) and not self._epoch_sizes.of(source)
-        if may_spin and source.op in ops.SHUFFLES and self._needs_no_pass(source, frame) and not self._twins(source):
+        if (
+            may_spin
+            and source.op in stage_table.SHUFFLE
+            and self._needs_no_pass(source, frame)
+            and not self._twins(source)
+        ):
             # A reshuffle right before a `repeat` counts the epochs itself, which is faster than watching for an end.
             own_epochs = Context(context.once, keys.inner_key(context.first_key()))
             return (yield self._copy(node, frame, own_epochs, [0]))
@@ -238,31 +235,31 @@ class _Seeder:
             return twin
         body = twin.inputs[0]
         if not layouts.flat_layout(body):  # A function returns it.
-            body = stages.changed(twin, [body, integers.node_of(stages.INFINITE)], "TakeDataset")
+            body = build.changed(twin, [body, integers.node_of(build.INFINITE)], stage_table.TAKE.op)
         epochs = stand_ins.each_epoch(body, twin.inputs[1], epoch, ends_if_empty=may_spin)
         epochs.controls = twin.controls
         return epochs
 
     def _stage(self, node: Node, frame: _Frame, context: Context) -> Steps:
         inner = context
-        if node.op in ops.KEEPING_VALUES:
+        if node.op in stage_table.STORING:
             inner = context.same_in_every_pass()
-        elif node.op == "GlobalShuffleDataset":
+        elif node.op in stage_table.GLOBAL_SHUFFLE:
             inner = context.with_(by_index=True, counts_calls=False)
-        elif node.op in ops.IGNORING_ERRORS or (context.is_repeated and node.op not in _READING_TO_END):
+        elif node.op in stage_table.IGNORE_ERRORS or (context.is_repeated and node.op not in _READING_TO_END):
             inner = context.with_(counts_calls=False)
-        if node.op in stages.PER_ELEMENT:
+        if node.op in stage_table.PER_ELEMENT:
             twin = yield self._per_element(node, frame, context, inner)
             return twin
-        datasets = stages.dataset_positions(node)
-        if node.op in stages.versions("Tensor", "TensorSlice", "List"):  # Its elements may be datasets.
+        datasets = build.dataset_positions(node)
+        if node.op in stage_table.FROM_CONSTANTS:  # Its elements may be datasets.
             datasets = list(range(len(node.inputs)))
         twin = yield self._copy(node, frame, inner, datasets)
         if node in self._drawing:
             return self._with_seeds(node, twin, context)
         if node in self._random:
             twin = yield self._counting_calls(node, twin, context.first_key())
-        if node.op in ops.KEEPING_VALUES and context.base is None:
+        if node.op in stage_table.STORING and context.base is None:
             twin.inputs[0] = self._with_size_of(node.inputs[0], twin.inputs[0], twin.inputs[0])
         return twin
 
@@ -271,7 +268,7 @@ class _Seeder:
         seeds = twins.seeds_as_given(node) if node in self._sharing else randomness.seeds(node)
         salt: Int
         if not draws_anew:
-            salt = keys.salt_of_single_draw(node, self._view, self._rules)
+            salt = keys.salt_of_single_draw(node, self._program, self._rules)
         elif randomness.is_unseeded(node) or node.op == "ShuffleDatasetV2":
             salt = self._new_salt()
         else:
@@ -281,23 +278,23 @@ class _Seeder:
                 salt = keys.mix(integers.add(twin.input("seed"), salt), twin.input("seed2"))  # type: ignore[arg-type]
         if node.op == "ShuffleDatasetV2":
             unset = [integers.node_of(0), integers.node_of(0), make(tensorflow_stages.NEW_SEED_GENERATOR)]
-            twin = stages.changed(twin, [*twin.inputs[:2], *unset], "ShuffleDatasetV3")
+            twin = build.changed(twin, [*twin.inputs[:2], *unset], stage_table.SHUFFLE.op)
         seed = context.once if not draws_anew else context.seed if context.base is None else context.first_key()
         if node in self._sharing and draws_anew:
             seed = context.with_(base=context.shared).first_key()
         twin.set_input("seed", integers.node_of(seed))
         twin.set_input("seed2", integers.node_of(salt))
         choice = randomness.SEEDED_STAGES[twin.op]
-        return stages.changed(twin, twin.inputs, **{choice: False}) if choice and context.base is not None else twin
+        return build.changed(twin, twin.inputs, **{choice: False}) if choice and context.base is not None else twin
 
     def _new_salt(self) -> int:
         return keys.salt_of_unseeded(next(self._serial))
 
     def _per_element(self, node: Node, frame: _Frame, context: Context, inner: Context) -> Steps:
         """Takes a stage, or a `reduce`, that calls one function for each element."""
-        [name] = self._view.called_by(node)
+        [name] = self._program.called_by(node)
         positions = ops.input_positions(node.definition, "other_arguments")
-        arguments = self._view.bodies[name].arguments
+        arguments = self._program.bodies[name].arguments
         own_count = len(arguments) - len(positions)
         passed = {argument: node.inputs[at] for argument, at in zip(arguments[own_count:], positions, strict=True)}
         imported = {argument: source for argument, source in passed.items() if self._is_random_dataset(source, frame)}
@@ -311,9 +308,9 @@ class _Seeder:
         captured: dict[Node, Node] = {}
         outer = frame.seen_from(captured)
         imports = {argument: (outer, source) for argument, source in imported.items()}
-        function = yield self._function(name, counts_calls, node.op in stages.FLAT_MAPS, imports)
+        function = yield self._function(name, counts_calls, node.op in stage_table.FLATTENING, imports)
         kept = [source for argument, source in passed.items() if argument not in imported]
-        without = stages.changed(node, [*node.inputs[: positions.start], *kept, *node.inputs[positions.stop :]])
+        without = build.changed(node, [*node.inputs[: positions.start], *kept, *node.inputs[positions.stop :]])
         twin = yield self._copy(without, frame, inner, [0])
         counts: dict[Node, Node] = {}
         if function.uses(function.key):
@@ -324,19 +321,19 @@ class _Seeder:
             counts[function.calls] = stand_ins.counter(integers.multiply(context.epoch, size or 0))
         shared = [argument for argument in passed if argument not in imported] + list(captured.values())
         twin.inputs[positions.start + len(kept) : positions.start + len(kept)] = captured
-        attr = "predicate" if node.op in stages.PREDICATES else "f"
+        attr = "predicate" if node.op in stage_table.PREDICATES else "f"
         attrs = {
-            attr: stages.function_attr(self._add(function, [*arguments[:own_count], *counts, *shared])),
+            attr: build.function_attr(self._add(function, [*arguments[:own_count], *counts, *shared])),
             "Targuments": [tf.as_dtype(argument.attr("dtype").type) for argument in shared],
         }
         if not counts:
-            return stages.changed(twin, twin.inputs, **attrs)
-        flat = self._element_specs(node, name, own_count) + [stages.NUMBER] * len(counts)
-        source = stages.stage("ZipDataset", [twin.inputs[0], *counts.values()], flat, N=1 + len(counts))
-        if node.op not in stages.PREDICATES:
-            return stages.changed(twin, [source, *twin.inputs[1:]], **attrs)
-        twin = stages.changed(twin, [source, *twin.inputs[1:]], **attrs, **variants.structure(flat))
-        return stages.first_tensors(twin, len(flat) - len(counts), self._library)
+            return build.changed(twin, twin.inputs, **attrs)
+        flat = self._element_specs(node, name, own_count) + [build.NUMBER] * len(counts)
+        source = build.stage(stage_table.ZIP.op, [twin.inputs[0], *counts.values()], flat, N=1 + len(counts))
+        if node.op not in stage_table.PREDICATES:
+            return build.changed(twin, [source, *twin.inputs[1:]], **attrs)
+        twin = build.changed(twin, [source, *twin.inputs[1:]], **attrs, **variants.structure(flat))
+        return build.first_tensors(twin, len(flat) - len(counts), self._library)
 
     def _is_random_dataset(self, node: Node, frame: _Frame) -> bool:
         if node not in frame.live:
@@ -349,7 +346,7 @@ class _Seeder:
         """A dataset that is a function's argument declares nothing, but the stage's function has the types."""
         first = len(ops.input_positions(stage.definition, "initial_state"))
         types = [declared.type for declared in self._library[function].signature.input_arg[first:own_count]]
-        declared = layouts.flat_specs(stage if stage.op in stages.PREDICATES else stage.inputs[0])
+        declared = layouts.flat_specs(stage if stage.op in stage_table.PREDICATES else stage.inputs[0])
         return declared if stage.inputs[0].is_stage and declared else [tf.TensorSpec(None, dtype) for dtype in types]
 
     def _keys(self, context: Context, size: int | None) -> Node:
@@ -357,13 +354,13 @@ class _Seeder:
             return stand_ins.counter(context.first_key(size))
         draw = stand_ins.variable()
         counter = stand_ins.counter(context.key_of_pass(draw))
-        return stand_ins.counted(stand_ins.each_pass(counter, draw, context.seed), stages.INFINITE)
+        return stand_ins.counted(stand_ins.each_pass(counter, draw, context.seed), build.INFINITE)
 
     def _shared_key(self, node: Node, shared: Int | None) -> Node:
         """Returns the key of self-counting twins, to hand to a function. Raises if it cannot get to `node`."""
         if shared is None:
             raise SerializationError(
-                f"A seed cannot replay {self._view.describe(node)}, since a random op in it would stop agreeing with "
+                f"A seed cannot replay {self._program.describe(node)}, since a random op in it would stop agreeing with "
                 "the one that has the same seed in another input of a zip. Load it without seed, or ask the sender to "
                 "zip first and draw once for both."
             )
@@ -374,7 +371,7 @@ class _Seeder:
         known: Any = ops.signature(node.op)
         for attr in known.function_attrs:
             name, place = node.attr(attr).func.name, captured_input(node, attr)
-            if self._random.isdisjoint(self._view.bodies[name].nodes if name else ()) or place is None:
+            if self._random.isdisjoint(self._program.bodies[name].nodes if name else ()) or place is None:
                 continue
             function = yield self._function(name)
             if function.uses(function.shared):
@@ -389,7 +386,7 @@ class _Seeder:
             inputs, end = list(twin.inputs), ops.input_positions(twin.definition, place[0]).stop
             inputs.insert(end, _new_counter(first_key))
             types = [*map(tf.as_dtype, twin.attr(place[1]).list.type), tf.resource]
-            twin = stages.changed(twin, inputs, **{attr: stages.function_attr(new_name), place[1]: types})
+            twin = build.changed(twin, inputs, **{attr: build.function_attr(new_name), place[1]: types})
         return twin
 
     def _function(
@@ -399,7 +396,7 @@ class _Seeder:
         gives_dataset: bool = False,
         imported: dict[Node, tuple[_Frame, Node]] | None = None,
     ) -> Generator[Any, Any, _Function]:
-        body, (key, calls, shared) = self._view.bodies[name], map(functions.argument, [_INT64] * 3)
+        body, (key, calls, shared) = self._program.bodies[name], map(functions.argument, [_INT64] * 3)
         live = self._live([*body.nodes, *body.results], imported or ())
         frame = _Frame(live, Context.of_call(key, shared), calls if counts_calls else None, imported or {})
         # In the body's order, which is that of the user's code, so that the draws of two layers with one seed pair up.
@@ -410,21 +407,21 @@ class _Seeder:
         for result in body.results:
             step = self._dataset(result, frame, frame.context) if gives_dataset else self._value(result, frame)
             results.append((yield step))
-        for effect in self._view.effects[name]:
+        for effect in self._program.effects[name]:
             if not (effect in self._drawing or (gives_dataset and self._only_builds_datasets(effect))):
                 effects.append((yield self._value(effect, frame)))
         return _Function(name, list(body.arguments), results, effects, key, calls, shared)
 
     def _add(self, function: _Function, arguments: list[Node]) -> str:
         nodes = lowering.lowered([*function.results, *function.effects], self._library)
-        if function.name in self._view.compiled:
-            nodes = stages.rewritten(nodes, stateless_ops.for_xla)
+        if function.name in self._program.compiled:
+            nodes = build.rewritten(nodes, stateless_ops.for_xla)
         results, effects = nodes[: len(function.results)], nodes[len(function.results) :]
         like = self._library[function.name]
         return functions.add(self._library, function.name, arguments, results, effects, like)
 
     def _op(self, node: Node, frame: _Frame, key: Node, shared: Int | None, gives_dataset: bool = False) -> Steps:
-        if node.op == "ReduceDataset":
+        if node.op == stage_table.REDUCE:
             context = Context.of_call(key, shared)
             return (yield self._per_element(node, frame, context, context))
         passed = [
@@ -468,14 +465,14 @@ class _Seeder:
         """Passes the key on to a called function, or to each branch."""
         counts = [] if calls is None or node.op in ops.BRANCHES else [calls]
         added, names = [key, *counts, *shared], []
-        for name in self._view.called_by(node):
+        for name in self._program.called_by(node):
             function = yield self._function(name, bool(counts), gives_dataset)
             own = [function.key, *[function.calls] * len(counts), *[function.shared] * len(shared)]
             names.append(self._add(function, [*function.arguments, *own]))
         if node.op in self._library:
-            return stages.changed(twin, [*twin.inputs, *added], names[0])
+            return build.changed(twin, [*twin.inputs, *added], names[0])
         types = [*map(tf.as_dtype, node.attr("Tin").list.type), *[tf.int64] * len(added)]
-        return _calling(stages.changed(twin, [*twin.inputs, *added], Tin=types), names)
+        return _calling(build.changed(twin, [*twin.inputs, *added], Tin=types), names)
 
     def _loop(self, node: Node, twin: Node, key: Node, shared: list[Node]) -> Steps:
         """Adds a loop variable that gives each iteration a key, and one for the `shared` key if there is one."""
@@ -492,7 +489,7 @@ class _Seeder:
         for _ in added if shapes.list.shape else ():
             shapes.list.shape.add()
         types = [*map(tf.as_dtype, node.attr("T").list.type), *[tf.int64] * len(added)]
-        loop = _calling(stages.changed(twin, [*twin.inputs, *added], T=types, output_shapes=shapes), names)
+        loop = _calling(build.changed(twin, [*twin.inputs, *added], T=types, output_shapes=shapes), names)
         loop.definition.attr.pop("_num_original_outputs", None)
         return loop
 

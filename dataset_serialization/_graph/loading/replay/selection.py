@@ -1,106 +1,128 @@
-"""Moves a choice of positions, which is what `shard` and `skip` make, up toward the source."""
+"""Moves a choice of positions, which is what `shard` and `skip` make, up toward the source.
+
+before:  files.map(decode).batch(32), of which every 8th batch is wanted
+after:   files.select(32 of every 256).map(decode).batch(32)
+"""
 
 import math
 from typing import Any
 
 import tensorflow as tf
 
-from dataset_serialization._graph.loading.replay import integers, stages, stand_ins, stateless_ops
-from dataset_serialization._graph.loading.replay.integers import Int
+from dataset_serialization._graph.loading.replay import stateless_ops
 from dataset_serialization._graph.loading.replay.purity import Purity
 from dataset_serialization._graph.loading.replay.sizes import Sizes
-from dataset_serialization._graph.loading.replay.stand_ins import COUNTED, COUNTER, EPOCHS, PASS, Positions
 from dataset_serialization._graph.loading.replay.steps import Steps, run
-from dataset_serialization._graph.loading.replay.view import View
-from dataset_serialization._graph.model import layouts, mapped_arrays, mapping, ops, row_sources
+from dataset_serialization._graph.model import (
+    build,
+    integers,
+    layouts,
+    mapped_arrays,
+    ops,
+    row_sources,
+    stage_table,
+    stand_ins,
+)
+from dataset_serialization._graph.model.integers import Int
 from dataset_serialization._graph.model.pipeline import Node
+from dataset_serialization._graph.model.program_index import ProgramIndex
+from dataset_serialization._graph.model.stand_ins import COUNTED, COUNTER, EPOCHS, PASS, Positions
 
-_ONE_FOR_ONE = stages.TUNING | stages.versions("ParseExample")
-_REMOVABLE = ops.MAPS | stages.versions("Prefetch", "Repeat", "Shard", "Skip", "Take")
-_PASSED = _ONE_FOR_ONE | ops.MAPS | stages.EVEN_BATCHES | stages.versions("Skip", "Take", "Zip") | {PASS, COUNTED}
+_ALWAYS_PASSED = stage_table.TUNING | stage_table.PARSE_EXAMPLE | {PASS, COUNTED}
+_REMOVABLE = stage_table.having(stage_table.Fact.REMOVED_IF_IDLE)
+_PASSED = (
+    _ALWAYS_PASSED | stage_table.MAPS | stage_table.EVEN_BATCHES | stage_table.SKIP | stage_table.TAKE | stage_table.ZIP
+)
 _LARGE_ROW_BYTES = 4096  # Reading such a row from a mapped file costs more than choosing it does.
 _MOST_LIGHT_OPS, _MOST_LIGHT_VALUES = 32, 2**14
 _MOST_POSITIONS = 2**60  # Beyond it, the arithmetic in the graph could overflow.
 
 
-def select(view: View, positions: Positions) -> Node:
-    """Returns the new last stage. It changes no node."""
-    return run(_Selector(view).select(view.pipeline.root, positions, in_scope=False))
+def select(program: ProgramIndex, positions: Positions) -> Node:
+    """Returns a stage that gives only these positions of the pipeline. It changes no node."""
+    return run(_Selector(program).select(program.pipeline.root, positions, counted_later=False))
 
 
 class _Selector:
-    def __init__(self, view: View) -> None:
-        self._view, self._purity, self._sizes = view, Purity(view), Sizes()
+    def __init__(self, program: ProgramIndex) -> None:
+        self._program, self._purity, self._sizes = program, Purity(program), Sizes()
         # tf.data's optimizations change how often these open their inputs, or how far they run ahead.
         changing = {node for node in self._purity.reopening if not self._is_repeat_as_written(node)}
-        self._unfit_for_scope = view.after(self._purity.impure | changing)
+        self._unfit_for_scope = program.after(self._purity.impure | changing)
 
     def _is_repeat_as_written(self, node: Node) -> bool:
         """Whether this is a `repeat` that tf.data neither removes nor fuses with a shuffle."""
-        if node.op != "RepeatDataset" or (integers.known(node.inputs[1]) or 0) < 2:
+        if node.op not in stage_table.REPEAT or (integers.known(node.inputs[1]) or 0) < 2:
             return False
-        while node.op in _REMOVABLE and not self._view.computes(node):
+        while node.op in _REMOVABLE and not self._program.computes(node):
             node = node.inputs[0]
-        return node.op not in ops.SHUFFLES
+        return node.op not in stage_table.SHUFFLE
 
-    def select(self, node: Node, positions: Positions, in_scope: bool) -> Steps:
-        """`in_scope` says that a later stage sets the cardinality."""
+    def select(self, node: Node, positions: Positions, counted_later: bool) -> Steps:
+        """Returns a stage that gives only `positions` of `node`, selecting as near the source as is safe and pays.
+
+        With `counted_later`, a later stage sets the cardinality.
+        """
         op, history = node.op, self._purity.with_history
         if op == COUNTER:
             first = stand_ins.counter(integers.add(integers.of(node.inputs[0]), positions.start))
             rest = positions._replace(start=0, origin=integers.subtract(positions.origin, positions.start))
-            return self._here(first, rest, in_scope)
-        if node in self._purity.impure or not self._can_pass(node, positions, in_scope):
-            return self._here(node, positions, in_scope)
-        if op in stages.EVEN_BATCHES and positions.width < positions.period and not self._saves_work(node):
-            return (yield self._whole_batches(node, positions, in_scope))
-        if op in ("RepeatDataset", EPOCHS) and integers.known(node.inputs[1]) != 1:
-            return (yield self._repeat(node, positions, in_scope))
+            return self._here(first, rest, counted_later)
+        if node in self._purity.impure or not self._can_pass(node, positions, counted_later):
+            return self._here(node, positions, counted_later)
+        if op in stage_table.EVEN_BATCHES and positions.width < positions.period and not self._saves_work(node):
+            return (yield self._whole_batches(node, positions, counted_later))
+        if op in stand_ins.REPEATS and integers.known(node.inputs[1]) != 1:
+            return (yield self._repeat(node, positions, counted_later))
         inputs = list(node.inputs)
-        if op == COUNTED or op == "TakeDataset":
+        if op == COUNTED or op in stage_table.TAKE:
             inputs[1] = integers.node_of(positions.among(integers.of(inputs[1])))
-        elif op == "SkipDataset":
-            return (yield self.select(inputs[0], positions.shifted(integers.of(inputs[1])), in_scope))
-        elif op in stages.EVEN_BATCHES:
-            positions = positions.scaled(stages.batch_size(node) or 1)
+        elif op in stage_table.SKIP:
+            return (yield self.select(inputs[0], positions.shifted(integers.of(inputs[1])), counted_later))
+        elif op in stage_table.EVEN_BATCHES:
+            positions = positions.scaled(build.batch_size(node) or 1)
         elif op == EPOCHS:
-            in_scope = True
-        for position in stages.dataset_positions(node):
-            inputs[position] = yield self.select(inputs[position], positions, in_scope or op in (COUNTED, PASS))
+            counted_later = True
+        for position in build.dataset_positions(node):
+            inputs[position] = yield self.select(inputs[position], positions, counted_later or op in (COUNTED, PASS))
         if op == COUNTED:
             return stand_ins.counted(inputs[0], integers.of(inputs[1]), reads_to_end=node in history)
-        return stages.changed(node, inputs)
+        return build.changed(node, inputs)
 
-    def _whole_batches(self, node: Node, positions: Positions, in_scope: bool) -> Steps:
+    def _whole_batches(self, node: Node, positions: Positions, counted_later: bool) -> Steps:
         """Chooses among the batches, as choosing among their rows would cost more than it saves. `skip` moves on."""
         if positions.width == 1 and positions.start != 0:
-            node = yield self.select(node, Positions(positions.start, 0, 1, 1), in_scope)
+            node = yield self.select(node, Positions(positions.start, 0, 1, 1), counted_later)
             positions = Positions(0, integers.subtract(positions.origin, positions.start), 1, positions.period)
-        return self._here(node, positions, in_scope)
+        return self._here(node, positions, counted_later)
 
-    def _can_pass(self, node: Node, positions: Positions, in_scope: bool) -> bool:
+    def _can_pass(self, node: Node, positions: Positions, counted_later: bool) -> bool:
         op, has_history = node.op, node in self._purity.with_history
-        if op in _ONE_FOR_ONE or op in (PASS, COUNTED):
+        if op in _ALWAYS_PASSED:
             return True
-        if (op in ops.MAPS or op in stages.MAPS_AND_BATCHES) and not node.attr("preserve_cardinality").b:
+        if (op in stage_table.MAPS or op in stage_table.MAP_AND_BATCH) and not node.attr("preserve_cardinality").b:
             return False  # Its function can end the dataset.
-        if op in stages.EVEN_BATCHES:
-            size = stages.batch_size(node)
+        if op in stage_table.EVEN_BATCHES:
+            size = build.batch_size(node)
             if size is None or size * positions.period > stand_ins.MOST_SKIPPED:
                 return False
             return isinstance(positions.start, Node) or size * positions.start < _MOST_POSITIONS
-        if op == "SkipDataset":
+        if op in stage_table.SKIP:
             count = integers.known(node.inputs[1])
             return count is not None and 0 <= count < _MOST_POSITIONS
-        if op == "TakeDataset":  # It would stop reading sooner, and in an epoch without positions not open its input.
+        if (
+            op in stage_table.TAKE
+        ):  # It would stop reading sooner, and in an epoch without positions not open its input.
             count = integers.known(node.inputs[1])
-            is_noticed = has_history or (in_scope and node in self._purity.with_epochs)
+            is_noticed = has_history or (counted_later and node in self._purity.with_epochs)
             return count is not None and count < _MOST_POSITIONS and not is_noticed
-        if op == "ZipDataset":
+        if op in stage_table.ZIP:
             return not has_history or all(self._is_counter(source) for source in node.inputs[1:])
-        if op in ("RepeatDataset", EPOCHS):
+        if op in stand_ins.REPEATS:
             return self._can_pass_repeat(node, positions)
-        return op in ops.MAPS and not row_sources.has_batches(node)  # Those show their size only as a whole.
+        return op in stage_table.MAPS and not row_sources.has_batches(
+            node
+        )  # Selecting among recorded batches would hide their size.
 
     def _is_counter(self, node: Node) -> bool:
         while node.op in (COUNTED, PASS):
@@ -110,7 +132,7 @@ class _Selector:
     def _can_pass_repeat(self, node: Node, positions: Positions) -> bool:
         source, count = node.inputs[0], integers.known(node.inputs[1])
         size = self._sizes.certain(source)
-        if not size or size >= _MOST_POSITIONS or not count or count < stages.INFINITE:
+        if not size or size >= _MOST_POSITIONS or not count or count < build.INFINITE:
             return False
         if node.op == EPOCHS:
             return True
@@ -123,26 +145,26 @@ class _Selector:
         pending, seen = [node], set()
         while pending:
             stage = pending.pop()
-            is_sized_repeat = stage.op in ("RepeatDataset", EPOCHS) and self._sizes.certain(stage.inputs[0])
+            is_sized_repeat = stage.op in stand_ins.REPEATS and self._sizes.certain(stage.inputs[0])
             if stage in seen or stage in self._purity.impure:
                 continue
             seen.add(stage)
             if stage.op in _PASSED or is_sized_repeat:
-                if self._view.computes(stage) and (counts_light or not self._is_light(stage)):
+                if self._program.computes(stage) and (counts_light or not self._is_light(stage)):
                     return True
-                pending += stages.dataset_inputs(stage)
+                pending += build.dataset_inputs(stage)
             elif _reads_large_mapped_rows(stage):
                 return True
         return False
 
     def _is_light(self, stage: Node) -> bool:
         """Whether the stage's function is a little arithmetic on small tensors, which costs less than the call."""
-        inside = [node for node in self._view.inside([stage]) if node.op not in ("Const", "Identity")]
+        inside = [node for node in self._program.inside([stage]) if node.op not in ("Const", "Identity")]
         sizes = [spec.shape.num_elements() for spec in layouts.flat_specs(stage)]
         is_small = None not in sizes and sum(sizes) <= _MOST_LIGHT_VALUES and 0 < len(inside) <= _MOST_LIGHT_OPS
         return is_small and all(node.op in ops.ELEMENTWISE or stateless_ops.has_twin(node.op) for node in inside)
 
-    def _repeat(self, node: Node, positions: Positions, in_scope: bool) -> Steps:
+    def _repeat(self, node: Node, positions: Positions, counted_later: bool) -> Steps:
         source, count = node.inputs[0], integers.of(node.inputs[1])
         size = self._sizes.certain(source) or 1
         epoch = node.inputs[2] if node.op == EPOCHS else stand_ins.variable()
@@ -150,23 +172,23 @@ class _Selector:
         shifted = positions.shifted(integers.multiply(epoch, -size))
         body = yield self.select(source, shifted._replace(start=integers.minimum(shifted.start, size)), True)
         first: Int = 0 if has_history else integers.divide(positions.start, size)
-        if node.op != EPOCHS and source in self._purity.with_epochs and count != stages.INFINITE:
+        if node.op != EPOCHS and source in self._purity.with_epochs and count != build.INFINITE:
             # After its last epoch, `repeat` opens its input once more, which uses up one of a reshuffle's orders.
             last = stand_ins.variable()
             opened = stand_ins.each_epoch(_only_opened(source, last), 1, last)
-            epochs = stages.after(stand_ins.each_epoch(body, count, epoch), "ConcatenateDataset", opened)
+            epochs = build.after(stand_ins.each_epoch(body, count, epoch), stage_table.CONCATENATE.op, opened)
         else:
             epochs = stand_ins.each_epoch(body, count, epoch, first)
         epochs.controls = node.controls
-        return epochs if in_scope else self._with_size(epochs, node, positions)
+        return epochs if counted_later else self._with_size(epochs, node, positions)
 
-    def _here(self, node: Node, positions: Positions, in_scope: bool) -> Node:
+    def _here(self, node: Node, positions: Positions, counted_later: bool) -> Node:
         size = self._sizes.certain(node)
         if size is not None:
             positions = positions._replace(start=integers.minimum(positions.start, size))
         furthest = positions.start if isinstance(positions.start, int) else size
         chosen = stand_ins.selected(node, positions, furthest is not None and furthest <= stand_ins.MOST_SKIPPED)
-        return chosen if in_scope or chosen.op != stand_ins.SELECT else self._with_size(chosen, node, positions)
+        return chosen if counted_later or chosen.op != stand_ins.SELECT else self._with_size(chosen, node, positions)
 
     def _with_size(self, chosen: Node, whole: Node, positions: Positions) -> Node:
         size = self._sizes.reported(whole)
@@ -175,17 +197,17 @@ class _Selector:
 
 
 def _reads_large_mapped_rows(stage: Node) -> bool:
-    while stage.op in mapping.CHOOSING or stage.op in stand_ins.PASSING_ELEMENTS:
+    while stage.op in stage_table.CHOOSING or stage.op in stand_ins.PASSING_ELEMENTS:
         stage = stage.inputs[0]
     values: list[Any] = [source.value for source in stage.inputs if mapped_arrays.is_mapped(source)]
     if row_sources.has_batches(stage) or not row_sources.RowSource.read_by(stage) or not values:
         return False
-    if stage.op == "MapDataset" or any(value.dtype == tf.string for value in values):
+    if stage.op in stage_table.MAP or any(value.dtype == tf.string for value in values):
         return True  # Rows of varying size are cut out one by one.
     return sum(math.prod(value.shape[1:]) * value.dtype.size for value in values) >= _LARGE_ROW_BYTES
 
 
 def _only_opened(source: Node, number: Node) -> Node:
     """Returns an empty stage that opens `source`. `zip` would read from both inputs, but a chooser reads from none."""
-    inputs = [stages.numbers(number, number), source]
-    return stages.stage("DirectedInterleaveDataset", inputs, layouts.flat_specs(source), N=1)
+    inputs = [build.numbers(number, number), source]
+    return build.stage(stage_table.CHOOSE.op, inputs, layouts.flat_specs(source), N=1)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from dataset_serialization._graph.loading.replay import flow, functions, keys, stages
+from dataset_serialization._graph.loading.replay import flow, keys
 from dataset_serialization._graph.loading.replay.flow import VALUE, Place
-from dataset_serialization._graph.loading.replay.view import View
-from dataset_serialization._graph.model import layouts, ops
+from dataset_serialization._graph.model import functions, layouts, ops, stage_table
 from dataset_serialization._graph.model.pipeline import Node
+from dataset_serialization._graph.model.program_index import ProgramIndex
 
 _DEEPEST = 4  # Beyond it, a tensor counts as shared whatever comes before it, so that the search ends.
 # For each op that takes some rows of a tensor, the position of that tensor among its inputs.
@@ -40,7 +40,7 @@ class _Spreading(flow.Flow):
     """Follows the elements' values backward, and counts the stages that spread one tensor over several elements."""
 
     def uses(self) -> dict[Any, set[Node]]:
-        return self.reached([(self._view.pipeline.root, None, _Use(0))])
+        return self.reached([(self._program.pipeline.root, None, _Use(0))])
 
     def _of_dataset(self, stage: Node, aspect: Any) -> list[Place]:
         if not isinstance(aspect, _Use):
@@ -48,9 +48,9 @@ class _Spreading(flow.Flow):
         return [(stage, index, aspect) for index in range(len(layouts.flat_layout(stage)))]
 
     def _of_elements(self, stage: Node, tensor: int, aspect: Any) -> list[Place]:
-        if isinstance(aspect, _Use) and (stage.op in stages.UNBATCHES or stage.op in flow.SOURCES):
+        if isinstance(aspect, _Use) and (stage.op in stage_table.UNBATCHING or stage.op in stage_table.FROM_CONSTANTS):
             aspect = aspect.deeper()
-        elif isinstance(aspect, _Use) and stage.op in stages.BATCHES | stages.MAPS_AND_BATCHES:
+        elif isinstance(aspect, _Use) and stage.op in stage_table.BATCHING:
             aspect = aspect.deeper(-1)
         return super()._of_elements(stage, tensor, aspect)
 
@@ -61,7 +61,7 @@ class _Spreading(flow.Flow):
 
     def _outlives_a_call(self, argument: Node, stage: Node) -> bool:
         """Whether the argument is a captured tensor, or a state of a `scan` that is more than a running total."""
-        if captured := self._view.passed_as(argument, stage):
+        if captured := self._program.passed_as(argument, stage):
             return not captured.is_stage
         state = ops.input_positions(stage.definition, "initial_state")
         first = stage.inputs[state[argument.index]] if argument.index < len(state) else None
@@ -87,17 +87,17 @@ class _Picking(_Spreading):
         return places
 
     def _is_float(self, node: Node) -> bool:
-        dtype = tf.as_dtype(functions.output_type(node, self._view.library))
+        dtype = tf.as_dtype(functions.output_type(node, self._program.library))
         return dtype.is_floating or dtype.is_complex
 
 
-def may_arrange_examples(view: View) -> set[Node]:
+def may_arrange_examples(program: ProgramIndex) -> set[Node]:
     """Returns the nodes whose values may decide which example an element holds.
 
     A shared value is left out only where it reaches the elements through arithmetic on floats alone, as noise does.
     """
     found: set[Node] = set()
-    for use, nodes in _Picking(view).uses().items():
+    for use, nodes in _Picking(program).uses().items():
         if use is VALUE:
             found |= nodes
         elif isinstance(use, _Use) and use.depth:
@@ -108,8 +108,8 @@ def may_arrange_examples(view: View) -> set[Node]:
 class _Cutting(_Spreading):
     """Marks the tensors of which only some rows go on."""
 
-    def __init__(self, view: View, cut_stages: set[Node]) -> None:
-        super().__init__(view)
+    def __init__(self, program: ProgramIndex, cut_stages: set[Node]) -> None:
+        super().__init__(program)
         self._cut_stages, self._sizes = cut_stages, keys.EpochSizes()
 
     def _of_op(self, node: Node, aspect: Any) -> list[Place]:
@@ -125,12 +125,12 @@ class _Cutting(_Spreading):
         ]
 
     def _of_elements(self, stage: Node, tensor: int, aspect: Any) -> list[Place]:
-        if isinstance(aspect, _Use) and stage.op in stages.BATCHES:
+        if isinstance(aspect, _Use) and stage.op in stage_table.BATCHING:
             aspect = aspect._replace(is_marked=False)  # A batch's rows are whole elements.
         return super()._of_elements(stage, tensor, aspect)
 
     def _argument(self, argument: Node, caller: Node, tensor: int | None, aspect: Any) -> list[Place]:
-        captured = self._view.passed_as(argument, caller) if caller.is_stage else None
+        captured = self._program.passed_as(argument, caller) if caller.is_stage else None
         if isinstance(aspect, _Use) and captured and caller not in self._cut_stages:
             size = self._sizes.of(caller.inputs[0])
             if size is not None and size == _length(captured):  # The stage looks up every row.
@@ -138,13 +138,13 @@ class _Cutting(_Spreading):
         return super()._argument(argument, caller, tensor, aspect)
 
 
-def permutations_that_are_cut(view: View, cut_stages: set[Node]) -> Iterable[Place]:
+def permutations_that_are_cut(program: ProgramIndex, cut_stages: set[Node]) -> Iterable[Place]:
     """Yields what decides a permutation of which only some rows become elements, as in `shuffle(rows)[:10]`.
 
     Args:
         cut_stages: the stages of whose elements a later stage keeps only some, by their position.
     """
-    for use, nodes in _Cutting(view, cut_stages).uses().items():
+    for use, nodes in _Cutting(program, cut_stages).uses().items():
         for node in nodes if isinstance(use, _Use) and use.depth else ():
             if node.op == "RandomShuffle" and use.is_marked:
                 yield node, None, flow.ORDER

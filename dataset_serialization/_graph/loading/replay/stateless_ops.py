@@ -5,8 +5,8 @@ import math
 import tensorflow as tf
 
 from dataset_serialization._graph.analysis import randomness
-from dataset_serialization._graph.loading.replay import functions, integers, keys, stages
-from dataset_serialization._graph.model import ops
+from dataset_serialization._graph.loading.replay import keys
+from dataset_serialization._graph.model import build, functions, integers, ops
 from dataset_serialization._graph.model.pipeline import OUTPUT, Library, Node, constant, make, set_attr
 from dataset_serialization._tensorflow import protos
 
@@ -77,7 +77,7 @@ def for_xla(node: Node) -> Node:
         return _shuffled_by_sorting(node.inputs[0], node.inputs[1].inputs[0], node.attr("T"))
     if node.attr("Tseed").type != tf.int64.as_datatype_enum or not (seed := node.input("seed")):
         return node
-    node = stages.changed(node, node.inputs, Tseed=tf.int32)
+    node = build.changed(node, node.inputs, Tseed=tf.int32)
     node.set_input("seed", keys.in_32_bits(seed))
     return node
 
@@ -153,7 +153,7 @@ def among_streams(node: Node, key: Node, salt: int, library: Library) -> Node:
     fixed = {"deterministic": True} if node.op.startswith("Fractional") else {}
     for stream in range(_STREAMS):
         arguments = list(map(functions.argument, types))
-        copy = stages.changed(node, arguments, seed=keys.salt(stream), seed2=salt, **fixed)
+        copy = build.changed(node, arguments, seed=keys.salt(stream), seed2=salt, **fixed)
         results = [copy, *(Node(OUTPUT, [copy], index=index) for index in range(1, count))]
         branches.list.func.add(name=functions.add(library, "random_stream", arguments, results))
         library[branches.list.func[-1].name].signature.is_stateful = True

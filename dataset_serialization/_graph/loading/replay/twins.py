@@ -16,13 +16,13 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from dataset_serialization._graph.analysis import randomness
-from dataset_serialization._graph.loading.replay import integers, keys, stages
+from dataset_serialization._graph.loading.replay import keys
 from dataset_serialization._graph.loading.replay.plan import Plan
-from dataset_serialization._graph.loading.replay.view import View
-from dataset_serialization._graph.model import ops
+from dataset_serialization._graph.model import integers, ops, stage_table
 from dataset_serialization._graph.model.pipeline import Node, in_order
+from dataset_serialization._graph.model.program_index import ProgramIndex
 
-_CUTTING = stages.versions("Take", "TakeWhile")
+_CUTTING = stage_table.TAKE | stage_table.TAKE_WHILE
 
 
 class Remedies(NamedTuple):
@@ -61,13 +61,13 @@ class _Way:
     is_cached: bool = False
 
 
-def remedies(view: View, plan: Plan, sizes: keys.EpochSizes) -> Remedies:
+def remedies(program: ProgramIndex, plan: Plan, sizes: keys.EpochSizes) -> Remedies:
     """Returns what keeps the pipeline's twins together. Most pipelines need nothing."""
-    zips = [node for node in view.nodes if node.op == "ZipDataset"]
+    zips = [node for node in program.nodes if node.op in stage_table.ZIP]
     groups = {node: group for node in plan.reseeded if (group := _group_of(node, plan))} if zips else {}
     if len(set(groups.values())) == len(groups) and not any(len(set(one.inputs)) > 1 for one in zips if groups):
         return Remedies()
-    ways, repeated = _Ways(view, groups.keys()), _before_repeats(view)
+    ways, repeated = _Ways(program, groups.keys()), _before_repeats(program)
     meetings = [(branches, one in repeated) for one in zips for branches in _by_group(one, ways, groups)]
     unsized: set[Node] = set()
     while True:  # A stage that loses its size may have further twins in it.
@@ -106,9 +106,9 @@ def seeds_as_given(node: Node) -> tuple[int | None, int | None]:
     return first, second
 
 
-def _before_repeats(view: View) -> set[Node]:
+def _before_repeats(program: ProgramIndex) -> set[Node]:
     """Returns the nodes that a `repeat` follows, in the pipeline or in the same function."""
-    repeats = (node for node in view.nodes if node.op == "RepeatDataset" or node.op in stages.SHUFFLES_AND_REPEATS)
+    repeats = (node for node in program.nodes if node.op in stage_table.REPEATING)
     return set(in_order(repeat.inputs[0] for repeat in repeats))
 
 
@@ -133,7 +133,7 @@ def _agree(branches: list[set[_Way]], is_repeated: bool, sizes: keys.EpochSizes,
         steps = []
         for depth, level in enumerate(way.levels):
             is_hidden = depth == 0 if unsized is None else level.node in unsized
-            is_sized = level.node.op in stages.PER_ELEMENT and not is_hidden
+            is_sized = level.node.op in stage_table.PER_ELEMENT and not is_hidden
             size = sizes.of(level.node.inputs[0]) if is_sized else None
             steps.append(_numbering(level, size, is_repeated and depth == 0, level.node is way.twin))
         return way.is_cached, tuple(steps)
@@ -157,8 +157,8 @@ def _numbering(level: _Level, size: int | None, is_repeated: bool, is_reshuffle:
 class _Ways:
     """Finds the ways from a node back to the random nodes that it depends on."""
 
-    def __init__(self, view: View, random: Iterable[Node]) -> None:
-        self._view, self._random = view, set(random)
+    def __init__(self, program: ProgramIndex, random: Iterable[Node]) -> None:
+        self._program, self._random = program, set(random)
         self._found: dict[Node, frozenset[_Way]] = {}
 
     def behind(self, last: Node) -> frozenset[_Way]:
@@ -169,12 +169,12 @@ class _Ways:
 
     def _of(self, node: Node) -> Iterable[_Way]:
         captured = ops.input_positions(node.definition, "other_arguments")
-        bodies = [self._view.bodies[name] for name in self._view.called_by(node)]
+        bodies = [self._program.bodies[name] for name in self._program.called_by(node)]
         inside = {way for body in bodies for result in body.results for way in self.behind(result)}
         ways: set[_Way] = set()
         for position, source in enumerate(node.inputs):
             (inside if position in captured and source.is_stage else ways).update(self._found[source])
-        runs_once = node.op in ops.CALLS or node.op in ops.BRANCHES or node.op in self._view.library
+        runs_once = node.op in ops.CALLS or node.op in ops.BRANCHES or node.op in self._program.library
         ways |= inside if runs_once else {dataclasses.replace(w, levels=(_Level(node), *w.levels)) for w in inside}
         if node in self._random:
             ways.add(_Way(node, (_Level(node),) if node.is_stage else ()))
@@ -184,11 +184,11 @@ class _Ways:
 def _after(stage: Node, way: _Way) -> _Way:
     """Returns the way as it looks from one stage later."""
     first = way.levels[0]
-    if stage.op in ops.KEEPING_VALUES:
+    if stage.op in stage_table.STORING:
         return dataclasses.replace(way, is_cached=True)
     if stage.op in _CUTTING:
         first = first._replace(is_cut=True)
-    elif stage.op == "RepeatDataset" or stage.op in stages.SHUFFLES_AND_REPEATS:
+    elif stage.op in stage_table.REPEATING:
         count = integers.known(stage.inputs[ops.input_positions(stage.definition, "count")[0]])
         first = first._replace(repeats=(count, *first.repeats), has_cut_epochs=first.is_cut)
     return dataclasses.replace(way, levels=(first, *way.levels[1:]))

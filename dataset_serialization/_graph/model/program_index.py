@@ -1,21 +1,26 @@
-"""A pipeline with the insides of its functions as nodes too."""
+"""Indexes of a pipeline, for the analyses that follow data forward, or in and out of functions."""
 
 import functools
 
-from dataset_serialization._graph.loading.replay import functions, stages
-from dataset_serialization._graph.model import ops
+from dataset_serialization._graph.model import build, functions, ops, stage_table
 from dataset_serialization._graph.model.pipeline import ARGUMENT, OUTPUT, Node, Pipeline
 from dataset_serialization._tensorflow import protos
 
 LOOPS = frozenset({"While", "StatelessWhile"})
 
 
-class View:
-    """Attributes:
-    effects: for each function, the nodes that run although no result needs them.
-    top_level: the nodes of the pipeline itself, inputs first.
-    nodes: those, and the nodes of every function.
-    compiled: the functions that XLA compiles. It ignores the seeds of their random ops, so here those have none.
+class ProgramIndex:
+    """A pipeline with the insides of its functions as nodes too, and the ways between them.
+
+    The nodes of the functions are parsed for this index. Changing them changes no function of the library.
+
+    Attributes:
+        top_level: the nodes of the pipeline itself, inputs first.
+        bodies: each function that can run, as nodes.
+        nodes: those of the pipeline, and then those of every function.
+        owners: for each node and argument of a function, the name of that function.
+        effects: for each function, the nodes that run although no result needs them. Only `for_rewriting` fills it.
+        compiled: the functions that XLA compiles. Only `for_rewriting` fills it.
     """
 
     def __init__(self, pipeline: Pipeline) -> None:
@@ -23,16 +28,30 @@ class View:
         self.top_level = pipeline.nodes()
         names = self.library.reachable(self.top_level)
         self.bodies = {name: functions.parse(self.library[name], self.library) for name in names}
-        self.effects = {name: functions.effects_of(self.library[name], body) for name, body in self.bodies.items()}
         self.nodes = self.top_level + [node for body in self.bodies.values() for node in body.nodes]
         self.owners = {node: name for name, body in self.bodies.items() for node in (*body.arguments, *body.nodes)}
-        marked = [name for name in names if _is_compiled(self.library[name])]
-        self.compiled = {*marked, *self.library.reachable(node for name in marked for node in self.bodies[name].nodes)}
-        for node in (node for name in self.compiled for node in self.bodies[name].nodes if _has_seeds(node)):
-            node.become(stages.changed(node, node.inputs, seed=0, seed2=0))
+        self.effects: dict[str, list[Node]] = {}
+        self.compiled: set[str] = set()
+
+    @classmethod
+    def for_rewriting(cls, pipeline: Pipeline) -> "ProgramIndex":
+        """Returns an index whose functions lack what has no effect when they run.
+
+        Those are the control edges that order nothing, and the seeds of random ops in compiled functions, which XLA
+        ignores.
+        """
+        index = cls(pipeline)
+        library, bodies = index.library, index.bodies
+        index.effects = {name: functions.effects_of(library[name], body) for name, body in bodies.items()}
+        marked = [name for name in bodies if _is_compiled(library[name])]
+        index.compiled = {*marked, *library.reachable(node for name in marked for node in bodies[name].nodes)}
+        for node in (node for name in index.compiled for node in bodies[name].nodes if _has_seeds(node)):
+            node.become(build.changed(node, node.inputs, seed=0, seed2=0))
+        return index
 
     @functools.cached_property
     def callers(self) -> dict[str, list[Node]]:
+        """For each function, the nodes that call it."""
         callers: dict[str, list[Node]] = {name: [] for name in self.bodies}
         for node in self.nodes:
             for name in self.called_by(node):
@@ -40,6 +59,7 @@ class View:
         return callers
 
     def called_by(self, node: Node) -> list[str]:
+        """Returns the names of the functions that a node calls directly."""
         return self.library.called_by(node.definition)
 
     def inside(self, callers: list[Node]) -> list[Node]:
@@ -66,16 +86,25 @@ class View:
 
     def computes(self, stage: Node) -> bool:
         """Whether the stage does more with an element than to pass on its tensors."""
-        return any(inner.op != "Identity" for inner in self.inside([stage])) or "ParseExample" in stage.op
+        return any(inner.op != "Identity" for inner in self.inside([stage])) or stage.op in stage_table.PARSE_EXAMPLE
+
+    def stages_running(self, node: Node) -> list[Node]:
+        """Returns the nodes of the pipeline itself that are `node` or run it, in the pipeline's order."""
+        running = self.with_callers({node})
+        return sorted((stage for stage in running if stage not in self.owners), key=self._positions.__getitem__)
+
+    @functools.cached_property
+    def _positions(self) -> dict[Node, int]:
+        return {node: position for position, node in enumerate(self.top_level)}
 
     def stage_running(self, node: Node) -> Node:
-        """Returns the first node of the pipeline itself that is `node` or runs it."""
-        running = self.with_callers({node})
-        return next(stage for stage in self.top_level if stage in running)
+        """Returns the first of `stages_running`."""
+        return self.stages_running(node)[0]
 
     def describe(self, node: Node) -> str:
+        """Returns words for a node in a message, such as "the op RandomUniform in the stage map"."""
         stage = self.stage_running(node)
-        what = f"the stage {ops.stage_name(node.op)}" if node.is_stage else f"the op {node.op}"
+        what = f"the stage {stage_table.name_of(node.op)}" if node.is_stage else f"the op {node.op}"
         where = f"the stage {self.pipeline.stage_name(stage)}"
         return where if stage is node else f"{what} in {where}"
 
@@ -124,5 +153,5 @@ def captured_input(caller: Node, function_attr: str) -> tuple[str, str] | None:
     """Returns the input that holds what a stage's function captures, and the attribute with their types."""
     known = ops.signature(caller.op)
     lists = [argument for argument in known.definition.input_arg if argument.type_list_attr] if known else []
-    prefix = "other_arguments" if caller.op in stages.PER_ELEMENT else f"{function_attr}_other_arg"
+    prefix = "other_arguments" if caller.op in stage_table.PER_ELEMENT else f"{function_attr}_other_arg"
     return next(((one.name, one.type_list_attr) for one in lists if one.name.startswith(prefix)), None)

@@ -1,48 +1,18 @@
-"""Building stages, and the kinds of stage that the rewrites tell apart."""
+"""Builds stages, and copies of nodes with other inputs or attributes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from dataset_serialization._graph.loading.replay import functions, integers
-from dataset_serialization._graph.loading.replay.integers import Int
-from dataset_serialization._graph.model import layouts, ops
+from dataset_serialization._graph.model import functions, integers, layouts, ops, stage_table
+from dataset_serialization._graph.model.integers import Int
 from dataset_serialization._graph.model.pipeline import Library, Node, constant, in_order, make, set_attr
 from dataset_serialization._tensorflow import protos, variants
 
 NUMBER = tf.TensorSpec([], tf.int64)
 FLAG = tf.TensorSpec([], tf.bool)
 INFINITE, UNKNOWN = -1, -2  # As cardinalities, and as counts that `take` and `repeat` read as "all".
-
-
-def versions(*names: str) -> frozenset[str]:
-    """Returns every op that implements these stages, such as `ExperimentalScanDataset` for `Scan`."""
-    suffixes = ("", "V2", "V3", "V4")
-    spelt = {
-        f"{prefix}{name}Dataset{suffix}" for name in names for prefix in ("", "Experimental") for suffix in suffixes
-    }
-    return frozenset(spelt & ops.CLASSIFIED)
-
-
-MAPS_AND_BATCHES = versions("MapAndBatch")
-BATCHES = ops.BATCHES | versions("PaddedBatch", "DenseToSparseBatch")
-# Each batch but the last holds the same number of the input's elements.
-EVEN_BATCHES = ops.BATCHES | versions("PaddedBatch") | MAPS_AND_BATCHES
-FLAT_MAPS = versions("FlatMap", "Interleave", "ParallelInterleave", "LegacyParallelInterleave")
-PREDICATES = versions("Filter", "ParallelFilter", "TakeWhile")
-SCANS = versions("Scan") | {"ReduceDataset"}
-GROUPINGS = versions("GroupByWindow", "GroupByReducer")
-UNBATCHES = versions("Unbatch", "Rebatch")
-CHOOSERS = versions("DirectedInterleave")
-SHUFFLES_AND_REPEATS = versions("ShuffleAndRepeat")
-# They call one function, once for each element of their input.
-PER_ELEMENT = ops.MAPS | MAPS_AND_BATCHES | FLAT_MAPS | PREDICATES | SCANS
-# They yield each element of their input, and only tune how it is computed.
-TUNING = versions("Prefetch", "Options", "Model", "MaxIntraOpParallelism", "PrivateThreadPool")
-# A new iterator of these opens each input at once, and never again. So the input can count the passes itself.
-OPENING_ONCE = (PER_ELEMENT | BATCHES | TUNING | UNBATCHES) - {"ReduceDataset"}
-OPENING_ONCE |= versions("AssertCardinality", "IgnoreErrors", "Shard", "Skip", "Take", "Window", "Zip")
 _DATASET_INPUTS = frozenset(
     {"input_dataset", "input_datasets", "another_dataset", "selector_input_dataset", "data_input_datasets"}
 )
@@ -123,19 +93,19 @@ def after(source: Node, op: str, *inputs: Int, **attrs: Any) -> Node:
 
 
 def numbers(start: Int, stop: Int) -> Node:
-    return stage("RangeDataset", [start, stop, 1], [NUMBER])
+    return stage(stage_table.RANGE.op, [start, stop, 1], [NUMBER])
 
 
 def zipped(*sources: Node) -> Node:
-    return stage("ZipDataset", sources, [spec for s in sources for spec in layouts.flat_specs(s)], N=len(sources))
+    return stage(stage_table.ZIP.op, sources, [spec for s in sources for spec in layouts.flat_specs(s)], N=len(sources))
 
 
 def skipped(source: Node, count: Int) -> Node:
-    return source if count == 0 else after(source, "SkipDataset", count)
+    return source if count == 0 else after(source, stage_table.SKIP.op, count)
 
 
 def endless(source: Node) -> Node:
-    return after(source, "RepeatDataset", INFINITE)
+    return after(source, stage_table.REPEAT.op, INFINITE)
 
 
 def flags(value: bool, count: Int) -> Node:
@@ -144,7 +114,7 @@ def flags(value: bool, count: Int) -> Node:
 
 
 def slices(tensor: Node, spec: tf.TensorSpec) -> Node:
-    return make("TensorSliceDataset", [tensor], Toutput_types=[spec.dtype], output_shapes=[spec.shape])
+    return make(stage_table.FROM_SLICES.op, [tensor], Toutput_types=[spec.dtype], output_shapes=[spec.shape])
 
 
 def rows_of(batches: Node) -> list[tf.TensorSpec]:
@@ -159,7 +129,7 @@ def filtered(source: Node, flag: int, library: Library) -> Node:
     """Returns a `filter` on one tensor of each element. tf.data runs no function for that."""
     arguments = arguments_for(source)
     name = functions.add(library, "flag", arguments, [arguments[flag]])
-    return after(source, "FilterDataset", predicate=function_attr(name), Targuments=[])
+    return after(source, stage_table.FILTER.op, predicate=function_attr(name), Targuments=[])
 
 
 def first_tensors(source: Node, count: int, library: Library) -> Node:
@@ -170,7 +140,7 @@ def first_tensors(source: Node, count: int, library: Library) -> Node:
     attrs = {"f": function_attr(name), "Targuments": [], "preserve_cardinality": True}
     if has_synchronous_map():  # Otherwise tf.data moves the stage to other threads, at 15 µs for each element.
         attrs["force_synchronous"] = True
-    return stage("MapDataset", [source], flat, **attrs)
+    return stage(stage_table.MAP.op, [source], flat, **attrs)
 
 
 def has_synchronous_map() -> bool:
@@ -182,10 +152,10 @@ def no_elements(flat: Sequence[tf.TensorSpec], library: Library) -> Node:
     """Returns an empty stage of unknown cardinality, which declares these tensors."""
     number = functions.argument(tf.int64.as_datatype_enum)
     never_called = function_attr(functions.add(library, "nothing", [number], [numbers(number, number)]))
-    return stage("FlatMapDataset", [numbers(0, 0)], flat, f=never_called, Targuments=[])
+    return stage(stage_table.FLAT_MAP.op, [numbers(0, 0)], flat, f=never_called, Targuments=[])
 
 
 def no_batches(flat: Sequence[tf.TensorSpec], size: int, library: Library) -> Node:
     """Returns a stage like `no_elements` that shows a batch size."""
     rows = [tf.TensorSpec(spec.shape[1:], spec.dtype) for spec in flat]
-    return stage("BatchDatasetV2", [no_elements(rows, library), size, constant(False)], flat)
+    return stage(stage_table.BATCH.op, [no_elements(rows, library), size, constant(False)], flat)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from dataset_serialization._graph.loading.replay import functions, integers, stages
-from dataset_serialization._graph.loading.replay.integers import Int
+from dataset_serialization._graph.model import build, functions, integers, stage_table
+from dataset_serialization._graph.model.integers import Int
 from dataset_serialization._graph.model.pipeline import Node, in_order, make
 
 # No op has a space in its name. After each stand-in come its inputs.
@@ -20,6 +20,7 @@ COUNTED = "with cardinality"  # input, cardinality. Unlike `assert_cardinality`,
 SELECT = "select positions"  # input, start, origin. See `Positions`.
 COUNTER = "count from"  # start. An endless source.
 PASSING_ELEMENTS = frozenset({PASS, EPOCHS, COUNTED, SELECT})  # Each yields elements of its first input, unchanged.
+REPEATS = stage_table.REPEAT | {EPOCHS}
 MOST_SKIPPED = 2**31 - 1  # TensorFlow's `skip` and `shard` cut their count to 32 bits, and say nothing.
 
 
@@ -64,11 +65,11 @@ def variable() -> Node:
 
 
 def each_pass(body: Node, draw: Node, seed: Int) -> Node:
-    return stages.after(body, PASS, draw, seed)
+    return build.after(body, PASS, draw, seed)
 
 
 def each_epoch(body: Node, count: Int, epoch: Node, first: Int = 0, ends_if_empty: bool = False) -> Node:
-    return stages.after(body, EPOCHS, count, epoch, first, ends_if_empty=ends_if_empty)
+    return build.after(body, EPOCHS, count, epoch, first, ends_if_empty=ends_if_empty)
 
 
 def counted(source: Node, count: Int, reads_to_end: bool = False, batch_size: int = 0) -> Node:
@@ -76,20 +77,20 @@ def counted(source: Node, count: Int, reads_to_end: bool = False, batch_size: in
     reads_to_end: whether to ask the input for another element after the last, as a plain pass does.
     batch_size: the one that the input shows, if it is to stay in sight.
     """
-    if count == stages.UNKNOWN:
+    if count == build.UNKNOWN:
         return source
-    return stages.after(source, COUNTED, count, sets_cardinality=True, reads_to_end=reads_to_end, batch_size=batch_size)
+    return build.after(source, COUNTED, count, sets_cardinality=True, reads_to_end=reads_to_end, batch_size=batch_size)
 
 
 def selected(source: Node, positions: Positions, can_skip: bool) -> Node:
     """`can_skip` says that the start is at most `MOST_SKIPPED`."""
     start, origin, width, period = positions
     if can_skip and width == period:
-        return stages.skipped(source, start)
+        return build.skipped(source, start)
     if can_skip and width == 1:
         index = integers.remainder(integers.subtract(origin, start), period)
-        return stages.after(stages.skipped(source, start), "ShardDataset", period, index)
-    return stages.after(source, SELECT, start, origin, width=width, period=period, can_skip=can_skip)
+        return build.after(build.skipped(source, start), stage_table.SHARD.op, period, index)
+    return build.after(source, SELECT, start, origin, width=width, period=period, can_skip=can_skip)
 
 
 def positions_of(select: Node) -> Positions:
@@ -98,7 +99,7 @@ def positions_of(select: Node) -> Positions:
 
 
 def counter(start: Int) -> Node:
-    return stages.stage(COUNTER, [start], [stages.NUMBER])
+    return build.stage(COUNTER, [start], [build.NUMBER])
 
 
 def cardinality(source: Node) -> Node:
@@ -108,7 +109,7 @@ def cardinality(source: Node) -> Node:
         if node.op == VARIABLE:
             return integers.node_of(1)
         if node.op == EPOCHS:
-            return stages.after(node.inputs[0], "RepeatDataset", node.inputs[1])
+            return build.after(node.inputs[0], stage_table.REPEAT.op, node.inputs[1])
         return node.inputs[0] if node.op == PASS else node
 
-    return make("DatasetCardinality", stages.rewritten([source], plain))
+    return make("DatasetCardinality", build.rewritten([source], plain))
