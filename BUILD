@@ -6,7 +6,7 @@ py_library(
     name = "library",
     srcs = glob(["dataset_serialization/**/*.py"]),
     data = [
-        "dataset_serialization/_graph/model/op_effects.txt",
+        "dataset_serialization/_graph/ir/op_effects.txt",
         "dataset_serialization/py.typed",
     ],
     imports = ["."],

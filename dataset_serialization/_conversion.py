@@ -7,7 +7,7 @@ from typing import Any
 from dataset_serialization import _files, _reader, _writer
 from dataset_serialization._container import manifest, tensors, zip_writer
 from dataset_serialization._container.zip_reader import Archive
-from dataset_serialization._graph.recording import plain_rows, planning
+from dataset_serialization._graph.write.recording import plain_rows, planning
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._tensorflow import runtime
 

@@ -5,12 +5,12 @@ import json
 from collections.abc import Iterable, Iterator
 
 from dataset_serialization import _files, _inspection, _urls
-from dataset_serialization._archive import file_members, saved_model
-from dataset_serialization._archive.tensor_members import ASSETS
 from dataset_serialization._container import manifest, tensors
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._errors import parsing
-from dataset_serialization._graph.model import to_proto
+from dataset_serialization._graph.ir import graph_defs
+from dataset_serialization._saved_model import file_members, saved_model
+from dataset_serialization._saved_model.tensor_members import ASSETS
 from dataset_serialization._tensorflow import protos, runtime
 
 
@@ -46,7 +46,7 @@ def digest_of(pieces: Iterable[_files.Buffer]) -> bytes:
 
 def _parts(archive: Archive) -> Iterator[Iterable[_files.Buffer]]:
     """Yields each part of the blob that counts for the fingerprint, as a series of chunks."""
-    data = archive.read(saved_model.NAME, to_proto.MAX_MESSAGE_BYTES)
+    data = archive.read(saved_model.NAME, graph_defs.MAX_MESSAGE_BYTES)
     with parsing("the blob's graph"):
         [graph] = protos.SavedModel.FromString(data).meta_graphs
     described = manifest.of(archive)

@@ -9,15 +9,15 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dataset_serialization import _files, _presentation, _reader, _urls
-from dataset_serialization._archive import saved_model
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._errors import parsing
 from dataset_serialization._graph.analysis import arguments
-from dataset_serialization._graph.loading import grants
-from dataset_serialization._graph.loading.audit import Audit, is_remote
-from dataset_serialization._graph.model import ops
-from dataset_serialization._graph.model.pipeline import Node, Pipeline, in_order
+from dataset_serialization._graph.ir import stage_table
+from dataset_serialization._graph.ir.pipeline import Node, Pipeline, topological_order
+from dataset_serialization._graph.read import grants
+from dataset_serialization._graph.read.audit import Audit, is_remote
 from dataset_serialization._options import NETWORK
+from dataset_serialization._saved_model import saved_model
 from dataset_serialization._tensorflow import runtime
 
 
@@ -174,13 +174,13 @@ def stage_tree(pipeline: Pipeline) -> Iterator[tuple[Node, Stage]]:
     """Yields each stage's node and description, starting from the last stage, and each before its inputs."""
 
     def stages_in(nodes: list[Node]) -> list[Node]:
-        return [node for node in in_order(nodes, lambda node: node.is_stage) if node.is_stage]
+        return [node for node in topological_order(nodes, lambda node: node.is_stage) if node.is_stage]
 
     pending, seen = [(stage, 0) for stage in stages_in([pipeline.root])], set()
     while pending:
         stage, depth = pending.pop()
         inner_ops = (definition.op for definition in pipeline.library.inside([stage]))
-        inner = dict.fromkeys(ops.stage_name(op) for op in inner_ops if Node(op).is_stage)
+        inner = dict.fromkeys(stage_table.name_of(op) for op in inner_ops if Node(op).is_stage)
         yield (
             stage,
             Stage(pipeline.stage_name(stage), stage.op, depth, tuple(inner), stage in seen, arguments.of(stage)),

@@ -13,7 +13,7 @@ from typing_extensions import Unpack
 
 from dataset_serialization import _reader, _writer
 from dataset_serialization._errors import RecordedStageWarning, SerializationError, warn
-from dataset_serialization._graph.loading import compatibility
+from dataset_serialization._graph.read import compatibility
 from dataset_serialization._options import PicklingOptions, WriterKeywords, shows_writer_options
 from dataset_serialization._structure import codec
 from dataset_serialization._tensorflow import datasets

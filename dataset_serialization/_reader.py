@@ -7,28 +7,23 @@ from typing import Any
 import tensorflow as tf
 
 from dataset_serialization import _files, _memory, _urls
-from dataset_serialization._archive import file_members, foreign, saved_model, tensor_members
-from dataset_serialization._archive.traits import Traits
+from dataset_serialization._compat import tff_blobs
 from dataset_serialization._container import manifest, notes
 from dataset_serialization._container import tensors as stored_tensors
 from dataset_serialization._container.manifest import Manifest
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._errors import CorruptDataError, SerializationError, parsing
-from dataset_serialization._graph.loading import (
-    binding,
-    carried_code,
-    compatibility,
-    isolation,
-    nested_graphs,
-    remapping,
-)
-from dataset_serialization._graph.loading.audit import Audit
-from dataset_serialization._graph.loading.replay import rewrite
-from dataset_serialization._graph.loading.replay.arguments import AS_SENT, Replay
-from dataset_serialization._graph.model import from_proto, layouts, ops, path_maps, restored, row_sources, to_proto
-from dataset_serialization._graph.model.pipeline import ARGUMENT, Node, Pipeline
-from dataset_serialization._graph.model.row_sources import RowSource
+from dataset_serialization._graph import nested_graphs
+from dataset_serialization._graph.ir import graph_defs, handles, layouts, ops, path_maps, row_sources
+from dataset_serialization._graph.ir.pipeline import ARGUMENT, Node, Pipeline
+from dataset_serialization._graph.ir.row_sources import RowSource
+from dataset_serialization._graph.read import binding, carried_code, compatibility, remapping, replay
+from dataset_serialization._graph.read.audit import Audit
+from dataset_serialization._graph.read.load_options import AS_SENT, LoadOptions
+from dataset_serialization._graph.runtime import restored
 from dataset_serialization._options import DEFAULT_ALLOW, READ_FILES, Policy, ReadFrom, check_flag, permissions
+from dataset_serialization._saved_model import file_members, saved_model, tensor_members
+from dataset_serialization._saved_model.traits import Traits
 from dataset_serialization._structure import codec, coercion
 from dataset_serialization._tensorflow import protos, runtime, specs, tensors
 
@@ -79,9 +74,9 @@ def deserialize_dataset(
             f"serialized_bytes must be bytes, a bytearray or a memoryview, not {type(serialized_bytes).__name__}. "
             "For a path, call load_dataset."
         )
-    rules, replay = path_maps.rules(path_map), Replay.checked(seed, shard, skip)
+    rules, options = path_maps.rules(path_map), LoadOptions.checked(seed, shard, skip)
     granted = _with_new_folders(permissions(allow, read_from), rules)
-    return read_dataset(serialized_bytes, element_spec=element_spec, allow=granted, replay=replay, path_map=rules)
+    return read_dataset(serialized_bytes, element_spec=element_spec, allow=granted, options=options, path_map=rules)
 
 
 def load_dataset(
@@ -113,7 +108,7 @@ def load_dataset(
     Example:
         >>> dataset = load_dataset("train.zip", read_from="/data/images", seed=7, shard=(0, 4))
     """
-    rules, replay = path_maps.rules(path_map), Replay.checked(seed, shard, skip)
+    rules, options = path_maps.rules(path_map), LoadOptions.checked(seed, shard, skip)
     granted = _with_new_folders(permissions(allow, read_from), rules)
     check_flag("mmap", mmap)
     check_flag("verify", verify)
@@ -122,7 +117,13 @@ def load_dataset(
     with _files.open_for_reading(_files.as_text(path), storage_options) as file:
         source = _memory.contents_of(file) if mmap else file
         return read_dataset(
-            source, element_spec=element_spec, allow=granted, replay=replay, path_map=rules, mapped=mmap, verify=verify
+            source,
+            element_spec=element_spec,
+            allow=granted,
+            options=options,
+            path_map=rules,
+            mapped=mmap,
+            verify=verify,
         )
 
 
@@ -170,19 +171,19 @@ def read_contents(file: Any, known: Sequence[type] = (), stand_ins: bool = True)
     """Takes a buffer or a binary file."""
     archive = Archive(file)
     described = manifest.of(archive)
-    data = archive.read(saved_model.NAME, to_proto.MAX_MESSAGE_BYTES)
+    data = archive.read(saved_model.NAME, graph_defs.MAX_MESSAGE_BYTES)
     with parsing("the blob's graph"):
         if described is None:
             large: list[Node] = []
-            described, pipeline = foreign.decode(data)
+            described, pipeline = tff_blobs.decode(data)
         else:
             large = [Node(ARGUMENT) for _ in described.tensors]
             main, library = saved_model.decode(data)
-            [root] = from_proto.parse_function(main, library, large).results
+            [root] = graph_defs.parse_function(main, library, large).results
             pipeline = Pipeline(root, library, embedded={name: [] for name in described.path_functions})
         pipeline.recorded = list(described.recorded)
         pipeline.element_spec = codec.decode(described.element_spec, stand_ins=stand_ins, known=known)
-        isolation.isolate(pipeline)
+        handles.isolate(pipeline)
         if pipeline.embedded:
             with runtime.on_host():
                 file_members.point_at("/dev/null", pipeline)
@@ -206,7 +207,7 @@ def read_dataset(
     known: Sequence[type] = (),
     stand_ins: bool = False,
     functions: Sequence[Any] = (),
-    replay: Replay = AS_SENT,
+    options: LoadOptions = AS_SENT,
     path_map: path_maps.Rules = (),
     mapped: bool = False,
     verify: bool = True,
@@ -225,9 +226,9 @@ def read_dataset(
         guarded = load(contents, allow, unpack=True, path_map=path_map, mapped=mapped, verify=verify)
         file_members.warn_about_outside(contents.manifest.outside_files, path_map)
         pipeline = contents.pipeline
-        if replay != AS_SENT:
-            pipeline = rewrite.apply(contents.pipeline, replay)
-            guarded = pipeline if guarded is contents.pipeline else rewrite.apply(guarded, replay)
+        if options != AS_SENT:
+            pipeline = replay.apply(contents.pipeline, options)
+            guarded = pipeline if guarded is contents.pipeline else replay.apply(guarded, options)
     dataset = bind(pipeline, guarded, contents.writer)
     if element_spec is not None:
         dataset = restored.seen_as(dataset, coercion.coerce_dataset_elements(dataset, element_spec))
@@ -258,9 +259,9 @@ def read_graph(graph_def: bytes, element_spec: Any, *, allow: Allow) -> tf.data.
     with runtime.on_host():
         with parsing("the graph"):
             graph = protos.GraphDef.FromString(graph_def)
-            pipeline = from_proto.parse_graph(graph)
+            pipeline = graph_defs.parse_graph(graph)
             pipeline.element_spec = element_spec
-            isolation.isolate(pipeline)
+            handles.isolate(pipeline)
         writer = f"graph version {graph.versions.producer}"
         guarded = approve(pipeline, allow, writer).guarded(allow)
     return bind(pipeline, guarded, writer)

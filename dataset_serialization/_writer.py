@@ -12,18 +12,17 @@ import tensorflow as tf
 from typing_extensions import Unpack
 
 from dataset_serialization import _files, _urls
-from dataset_serialization._archive import file_members, saved_model, tensor_members
-from dataset_serialization._archive.traits import NO_TRAITS, Traits
 from dataset_serialization._container import limits, manifest, notes, zip_writer
 from dataset_serialization._errors import SerializationError, SizeLimitError
+from dataset_serialization._graph import nested_graphs
 from dataset_serialization._graph.analysis import effects, randomness
-from dataset_serialization._graph.capture import from_stages, resources
-from dataset_serialization._graph.loading import nested_graphs
-from dataset_serialization._graph.model import evaluation, ops
-from dataset_serialization._graph.model.pipeline import Pipeline
-from dataset_serialization._graph.model.row_sources import RowSource
-from dataset_serialization._graph.passes import carried_code, cycle_lengths, files, resource_copies, seeds
-from dataset_serialization._graph.recording import obstacles, plain_rows, planning, recorder
+from dataset_serialization._graph.ir import ops
+from dataset_serialization._graph.ir.pipeline import Pipeline
+from dataset_serialization._graph.ir.row_sources import RowSource
+from dataset_serialization._graph.runtime import evaluation
+from dataset_serialization._graph.write.capture import from_stages, resources
+from dataset_serialization._graph.write.passes import carried_code, cycle_lengths, files, resource_copies, seeds
+from dataset_serialization._graph.write.recording import obstacles, plain_rows, planning, recorder
 from dataset_serialization._options import (
     DEFAULT_MAX_BYTES,
     LaterKeywords,
@@ -32,6 +31,8 @@ from dataset_serialization._options import (
     shows_writer_options,
 )
 from dataset_serialization._rows.spooling import OpenFile
+from dataset_serialization._saved_model import file_members, saved_model, tensor_members
+from dataset_serialization._saved_model.traits import NO_TRAITS, Traits
 from dataset_serialization._structure import codec
 from dataset_serialization._tensorflow import datasets, runtime, variants
 from dataset_serialization._version import VERSION

@@ -22,7 +22,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 import dataset_serialization as ds
-from dataset_serialization._graph.model import passes
+from dataset_serialization._graph.ir import passes
 from dataset_serialization._tensorflow import protos
 
 D = tf.data.Dataset

@@ -8,7 +8,7 @@ import tensorflow as tf
 from absl.testing import absltest
 
 import dataset_serialization as ds
-from dataset_serialization._graph.model import evaluation
+from dataset_serialization._graph.runtime import evaluation
 from tests import support
 from tests.pipelines import write_text
 from tests.support import D

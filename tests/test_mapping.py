@@ -14,8 +14,8 @@ from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
 from dataset_serialization import _files, _pickling
-from dataset_serialization._archive import tensor_members
 from dataset_serialization._container.zip_reader import Archive
+from dataset_serialization._saved_model import tensor_members
 from dataset_serialization._tensorflow import variants
 from tests import support
 from tests.fuzz.targets import with_checksums_repaired

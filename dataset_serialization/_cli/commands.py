@@ -14,7 +14,7 @@ from dataset_serialization import _conversion, _files, _inspection, _memory, _pr
 from dataset_serialization._cli import differences, stores
 from dataset_serialization._container import manifest, notes
 from dataset_serialization._container.zip_reader import Archive
-from dataset_serialization._graph.loading import compatibility
+from dataset_serialization._graph.read import compatibility
 from dataset_serialization._options import Policy, permissions
 from dataset_serialization._text import printable
 

@@ -12,13 +12,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from dataset_serialization import _files, _inspection, _presentation, _reader
-from dataset_serialization._archive import file_members, tensor_members
-from dataset_serialization._archive.tensor_members import ASSETS
-from dataset_serialization._archive.traits import Traits
 from dataset_serialization._container import notes
 from dataset_serialization._fingerprint import digest_of
-from dataset_serialization._graph.model import ops
-from dataset_serialization._graph.model.pipeline import Node, Pipeline, copy_function, function_references, in_order
+from dataset_serialization._graph.ir import ops
+from dataset_serialization._graph.ir.pipeline import (
+    Node,
+    Pipeline,
+    copy_function,
+    function_references,
+    topological_order,
+)
+from dataset_serialization._saved_model import file_members, tensor_members
+from dataset_serialization._saved_model.tensor_members import ASSETS
+from dataset_serialization._saved_model.traits import Traits
 from dataset_serialization._store import opening
 from dataset_serialization._store.datasets import decoding
 from dataset_serialization._store.source import ClientSource, Entry
@@ -199,7 +205,7 @@ class _Digests:
 
     def of_stage(self, stage: Node) -> dict[str, bytes]:
         """Returns the digests of a stage's functions, tensors and settings, as `_Line.parts` holds them."""
-        others = [node for node in in_order(stage.inputs, lambda node: node.is_stage) if not node.is_stage]
+        others = [node for node in topological_order(stage.inputs, lambda node: node.is_stage) if not node.is_stage]
         positions = {node: position for position, node in enumerate(others)}
         wiring = [[positions.get(source) for source in (*node.inputs, *node.controls)] for node in (*others, stage)]
         constants = [self._of_constant(node) for node in others if node.op == "Const"]

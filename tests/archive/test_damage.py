@@ -13,7 +13,7 @@ from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
 from dataset_serialization._container import limits
-from dataset_serialization._graph.model import evaluation
+from dataset_serialization._graph.runtime import evaluation
 from tests import pipelines, support
 from tests.support import D, members_of, values, with_manifest, zip_of
 

@@ -54,7 +54,7 @@ class BoundsTest(support.TestCase):
         """Readers that stream, such as Java's, refuse others."""
         (lines := self.folder() / "lines").write_text("a\n")
         dataset = D.zip((tf.data.TextLineDataset(str(lines)), D.from_tensor_slices([b"text" * 9000] * 2)))
-        with mock.patch("dataset_serialization._archive.tensor_members._JOINED_BYTES", 1):
+        with mock.patch("dataset_serialization._saved_model.tensor_members._JOINED_BYTES", 1):
             blob = ds.serialize_dataset(dataset, embed_files=True)
         self.assertEqual({member.flag_bits for member in zipfile.ZipFile(io.BytesIO(blob)).infolist()}, {0})
         self.assertEqual(values(ds.deserialize_dataset(blob)), values(dataset))

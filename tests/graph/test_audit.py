@@ -9,7 +9,7 @@ from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
 from dataset_serialization import _reader
-from dataset_serialization._graph.model import ops
+from dataset_serialization._graph.ir import ops
 from dataset_serialization._options import permissions
 from dataset_serialization._tensorflow import protos, runtime
 from tests import support
@@ -151,7 +151,7 @@ class EffectsTest(support.TestCase):
         blob = ds.serialize_dataset(D.range(2).map(tf.negative))
         with (
             absltest.mock.patch.object(ops, "CLASSIFIED", ops.CLASSIFIED - {"Neg"}),
-            absltest.mock.patch("dataset_serialization._graph.loading.audit._HARMLESS", ops.COMPUTE - {"Neg"}),
+            absltest.mock.patch("dataset_serialization._graph.read.audit._HARMLESS", ops.COMPUTE - {"Neg"}),
         ):
             self.assertEqual(ds.inspect_dataset(blob).needs, ("Neg",))
             self.assertEqual(values(ds.deserialize_dataset(blob, allow=["Neg"])), [0, -1])

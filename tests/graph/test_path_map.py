@@ -7,7 +7,7 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
-from dataset_serialization._graph.model import path_maps
+from dataset_serialization._graph.ir import path_maps
 from tests import support
 from tests.graph.test_files import with_contents, working_in
 from tests.pipelines import write_text

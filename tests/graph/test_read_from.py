@@ -16,8 +16,8 @@ from hypothesis import strategies
 
 import dataset_serialization as ds
 from dataset_serialization import _options, _pickling, _reader, tensor_json
-from dataset_serialization._graph.loading import grants
-from dataset_serialization._graph.model.path_grants import Grant, Kind
+from dataset_serialization._graph.ir.path_grants import Grant, Kind
+from dataset_serialization._graph.read import grants
 from dataset_serialization._tensorflow import protos
 from tests import support
 from tests.graph.test_files import working_in

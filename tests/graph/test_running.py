@@ -6,7 +6,7 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
-from dataset_serialization._graph.model import evaluation
+from dataset_serialization._graph.runtime import evaluation
 from dataset_serialization._tensorflow import protos
 from tests import support
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
-from dataset_serialization._graph.capture import checking, from_stages
+from dataset_serialization._graph.write.capture import checking, from_stages
 from dataset_serialization._tensorflow import stage_probes, stages
 from tests import pipelines, support
 from tests.support import D, round_trip, values

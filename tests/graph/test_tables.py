@@ -7,7 +7,7 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
-from dataset_serialization._graph.capture import tables
+from dataset_serialization._graph.write.capture import tables
 from tests import support
 from tests.pipelines import static_table
 from tests.support import D

@@ -23,7 +23,7 @@ from dataset_serialization import (
     serialize_dataset,
 )
 from dataset_serialization._cli import stores
-from dataset_serialization._graph.loading import binding
+from dataset_serialization._graph.read import binding
 from dataset_serialization._store.datasets import pinning, streaming, tracing
 from tests.store.processes import Child
 from tests.store.support import StoreTestCase, contents, numbers, sql, values

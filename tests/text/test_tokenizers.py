@@ -12,7 +12,7 @@ import tensorflow_text as text
 from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
-from dataset_serialization._graph.model import ops
+from dataset_serialization._graph.ir import ops
 from dataset_serialization._tensorflow import runtime
 from tests import pipelines, support
 from tests.support import D, one_pass

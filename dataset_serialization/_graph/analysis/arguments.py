@@ -6,8 +6,8 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from dataset_serialization._graph.model import ops, path_functions, path_maps
-from dataset_serialization._graph.model.pipeline import Node
+from dataset_serialization._graph.ir import ops, path_functions, path_maps, stage_table
+from dataset_serialization._graph.ir.pipeline import Node
 from dataset_serialization._tensorflow import protos
 
 _MOST_VALUES = 16
@@ -49,7 +49,7 @@ def of(stage: Node) -> dict[str, Any]:
         found.pop("buffer_size", None)  # Of reading: it changes no element, and its default varies.
     if found.get("start") == 0 and found.get("step") == 1:
         del found["start"]
-    defaults = _DEFAULTS[""] | _DEFAULTS.get(ops.stage_name(stage.op), {})
+    defaults = _DEFAULTS[""] | _DEFAULTS.get(stage_table.name_of(stage.op), {})
     return {name: value for name, value in found.items() if name not in defaults or value != defaults[name]}
 
 

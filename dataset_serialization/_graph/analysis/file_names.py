@@ -12,8 +12,8 @@ from dataset_serialization import _files
 from dataset_serialization._errors import SerializationError
 from dataset_serialization._graph.analysis import effects, string_sources
 from dataset_serialization._graph.analysis.string_sources import Strings, Tracer
-from dataset_serialization._graph.model import ops, path_functions, path_grants, path_maps, stage_table
-from dataset_serialization._graph.model.pipeline import Library, Node, Pipeline
+from dataset_serialization._graph.ir import ops, path_functions, path_grants, path_maps, stage_table
+from dataset_serialization._graph.ir.pipeline import Library, Node, Pipeline
 from dataset_serialization._tensorflow import tensors
 
 # Ops that open the named files and no others.

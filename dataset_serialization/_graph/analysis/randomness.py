@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
-from dataset_serialization._graph.model import from_proto, ops
-from dataset_serialization._graph.model.pipeline import Library, Node
+from dataset_serialization._graph.ir import graph_defs, ops
+from dataset_serialization._graph.ir.pipeline import Library, Node
 from dataset_serialization._tensorflow import protos
 
 # For each stage that has seeds: the attribute that makes it draw anew on every pass, if it has a choice.
@@ -81,7 +81,7 @@ def unseeded_ops(nodes: list[Node], library: Library) -> list[str]:
     random = [node for node in nodes if is_random(node.op)]
     for name in library.reachable(nodes):
         if any(is_random(inner.op) or inner.op in _MAY_SAMPLE for inner in library[name].node_def):
-            random += from_proto.parse_function(library[name], library).nodes
+            random += graph_defs.parse_function(library[name], library).nodes
     return sorted({node.op for node in random if is_unseeded(node) or samples_tokens(node)})
 
 

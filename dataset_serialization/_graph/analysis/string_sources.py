@@ -5,9 +5,16 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator
 
-from dataset_serialization._graph.model import layouts, ops, stage_table
-from dataset_serialization._graph.model.pipeline import ARGUMENT, OUTPUT, Node, Pipeline, function_references, in_order
-from dataset_serialization._graph.model.program_index import ProgramIndex
+from dataset_serialization._graph.ir import layouts, ops, stage_table
+from dataset_serialization._graph.ir.pipeline import (
+    ARGUMENT,
+    OUTPUT,
+    Node,
+    Pipeline,
+    function_references,
+    topological_order,
+)
+from dataset_serialization._graph.ir.program_index import ProgramIndex
 from dataset_serialization._tensorflow import tensors
 
 # A tensor, or one of the tensors in each element of a dataset. None is one that cannot be followed.
@@ -105,7 +112,7 @@ class Tracer:
         if not any(other.op in stage_table.IGNORE_ERRORS for other in self.program.nodes):
             return False
         consumers: dict[Node, list[Node]] = collections.defaultdict(list)
-        for other in in_order(self.program.nodes):
+        for other in topological_order(self.program.nodes):
             for source in (*other.inputs, *other.controls):
                 consumers[source].append(other)
         reached, pending = {node}, [node]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dataset_serialization._errors import parsing
-from dataset_serialization._graph.model.row_sources import Batches
+from dataset_serialization._graph.ir.row_sources import Batches
 from dataset_serialization._rows import checking
 from dataset_serialization._rows.leaves import Leaf
 from dataset_serialization._rows.table import Table

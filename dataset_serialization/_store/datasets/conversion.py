@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dataset_serialization import _files, _reader, _temporary, _urls
-from dataset_serialization._graph.recording import plain_rows, planning
+from dataset_serialization._graph.write.recording import plain_rows, planning
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._progress import progress
 from dataset_serialization._store import arguments, opening, stored

@@ -17,17 +17,17 @@ from typing import Any
 import tensorflow as tf
 
 from dataset_serialization import _reader
-from dataset_serialization._archive import file_members
-from dataset_serialization._archive.traits import NO_TRAITS, Traits
 from dataset_serialization._container.manifest import Manifest
 from dataset_serialization._errors import CorruptDataError, parsing
-from dataset_serialization._graph.model import arrays, row_sources
-from dataset_serialization._graph.model.pipeline import Library, Node, Pipeline, constant, make
-from dataset_serialization._graph.model.row_sources import RowSource
+from dataset_serialization._graph.ir import arrays, row_sources
+from dataset_serialization._graph.ir.pipeline import Library, Node, Pipeline, constant, make
+from dataset_serialization._graph.ir.row_sources import RowSource
 from dataset_serialization._reader import Allow
 from dataset_serialization._rows import checking
 from dataset_serialization._rows.leaves import Leaf
 from dataset_serialization._rows.table import Table
+from dataset_serialization._saved_model import file_members
+from dataset_serialization._saved_model.traits import NO_TRAITS, Traits
 from dataset_serialization._store import stored, stored_rows
 from dataset_serialization._store.datasets import batches, graph_form
 from dataset_serialization._store.stored import Stored

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from dataset_serialization import _writer
-from dataset_serialization._archive import traits
-from dataset_serialization._archive.traits import Traits
 from dataset_serialization._graph.analysis import randomness
-from dataset_serialization._graph.capture import from_stages
-from dataset_serialization._graph.model import arrays, row_sources
-from dataset_serialization._graph.model.pipeline import Node, Pipeline
-from dataset_serialization._graph.model.row_sources import Batches, RowSource
-from dataset_serialization._graph.recording import plain_rows
+from dataset_serialization._graph.ir import arrays, row_sources
+from dataset_serialization._graph.ir.pipeline import Node, Pipeline
+from dataset_serialization._graph.ir.row_sources import Batches, RowSource
+from dataset_serialization._graph.write.capture import from_stages
+from dataset_serialization._graph.write.recording import plain_rows
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._rows.leaves import Leaf
 from dataset_serialization._rows.table import Table
+from dataset_serialization._saved_model import traits
+from dataset_serialization._saved_model.traits import Traits
 from dataset_serialization._store import arguments, stored, stored_rows
 from dataset_serialization._store.datasets import batches, decoding, graph_form, loading
 from dataset_serialization._store.sqlite.store import SqliteStore, Writer

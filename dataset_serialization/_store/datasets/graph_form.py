@@ -11,10 +11,9 @@ import tensorflow as tf
 from dataset_serialization._container import manifest
 from dataset_serialization._errors import CorruptDataError, SizeLimitError, parsing
 from dataset_serialization._files import Buffer
-from dataset_serialization._graph.loading import isolation
-from dataset_serialization._graph.model import arrays, from_proto, ops, to_proto
-from dataset_serialization._graph.model.pipeline import Node, Pipeline, constant
-from dataset_serialization._graph.passes import canonical
+from dataset_serialization._graph.ir import arrays, graph_defs, handles, ops
+from dataset_serialization._graph.ir.pipeline import Node, Pipeline, constant
+from dataset_serialization._graph.write.passes import canonical
 from dataset_serialization._rows import leaves, strings
 from dataset_serialization._store import stored
 from dataset_serialization._store.stored import Stored
@@ -94,9 +93,9 @@ def _serialize(pipeline: Pipeline, nodes: list[Node], arguments: list[tuple[Node
     graph = protos.GraphDef()
     functions = graph.library.function
     functions.extend(pipeline.library[name] for name in names)
-    to_proto.fill_function(functions.add(), _MAIN, pipeline.root, arguments, pipeline.library)
+    graph_defs.fill_function(functions.add(), _MAIN, pipeline.root, arguments, pipeline.library)
     canonical.normalize(functions, names)
-    return to_proto.serialize_message(graph, "The graph, with the arrays that its functions close over,")
+    return graph_defs.serialize_message(graph, "The graph, with the arrays that its functions close over,")
 
 
 def _describe(node: Node, parts: list[Buffer]) -> Any:
@@ -133,12 +132,12 @@ def read(client: Stored, source: Node | None = None) -> Pipeline:
             _constant(next(own_entries), own) if entry is None else _constant(entry, shared)
             for entry in header["constants"]
         ]
-        library = from_proto.library_of(protos.GraphDef.FromString(bytes(graph_parts[0])))
+        library = graph_defs.library_of(protos.GraphDef.FromString(bytes(graph_parts[0])))
         arguments += [source] if source else []
-        [root] = from_proto.parse_function(library.pop(_MAIN), library, arguments).results
+        [root] = graph_defs.parse_function(library.pop(_MAIN), library, arguments).results
         pipeline = Pipeline(root, library, recorded=list(map(str, own_header.get("recorded", ()))))
         pipeline.outside_files = manifest.sizes_of_files(own_header.get("files", {}))
-        isolation.isolate(pipeline)
+        handles.isolate(pipeline)
     return pipeline
 
 

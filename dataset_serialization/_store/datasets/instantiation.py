@@ -6,15 +6,14 @@ import tensorflow as tf
 
 from dataset_serialization import _reader
 from dataset_serialization._graph.analysis import file_names
-from dataset_serialization._graph.loading import binding
-from dataset_serialization._graph.loading.replay import functions
-from dataset_serialization._graph.model import ops
-from dataset_serialization._graph.model.pipeline import Node, Pipeline, constant, make
+from dataset_serialization._graph.ir import functions, stage_table
+from dataset_serialization._graph.ir.pipeline import Node, Pipeline, constant, make
+from dataset_serialization._graph.read import binding
 from dataset_serialization._reader import Allow
 from dataset_serialization._store.datasets import seeding
 from dataset_serialization._tensorflow import runtime
 
-_SHUFFLES = ops.SHUFFLES | {"ShuffleAndRepeatDataset", "ShuffleAndRepeatDatasetV2"}
+_SHUFFLES = stage_table.SHUFFLE | {"ShuffleAndRepeatDataset", "ShuffleAndRepeatDatasetV2"}
 
 
 def instantiate(

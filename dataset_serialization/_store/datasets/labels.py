@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dataset_serialization._graph.model import arrays
+from dataset_serialization._graph.ir import arrays
 from dataset_serialization._options import DEFAULT_MAX_ELEMENTS, Policy
 from dataset_serialization._progress import progress
 from dataset_serialization._rows import leaves as leaf_kinds

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from dataset_serialization._errors import SerializationError
-from dataset_serialization._graph.loading import binding
-from dataset_serialization._graph.model.pipeline import Node, Pipeline, constant
+from dataset_serialization._graph.ir.pipeline import Node, Pipeline, constant
+from dataset_serialization._graph.read import binding
 from dataset_serialization._reader import Allow
 from dataset_serialization._rows.table import Table
 from dataset_serialization._store import arguments, stored

@@ -8,14 +8,15 @@ import numpy as np
 import tensorflow as tf
 
 from dataset_serialization import _memory
-from dataset_serialization._archive.traits import Traits
-from dataset_serialization._graph.model import arrays, restored
+from dataset_serialization._graph.ir import arrays
+from dataset_serialization._graph.runtime import restored
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._progress import progress
 from dataset_serialization._rows import leaves as leaf_kinds
 from dataset_serialization._rows import strings, writing
 from dataset_serialization._rows import table as tables
 from dataset_serialization._rows.table import Table
+from dataset_serialization._saved_model.traits import Traits
 from dataset_serialization._store import arguments, stored_rows
 from dataset_serialization._store.datasets import batches, decoding, encoding, keys, loading, pooled, splitting
 from dataset_serialization._store.datasets.loading import Loader

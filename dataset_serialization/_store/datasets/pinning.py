@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from dataset_serialization._errors import SerializationError
 from dataset_serialization._graph.analysis import file_names
-from dataset_serialization._graph.loading import grants
-from dataset_serialization._graph.model import restored
+from dataset_serialization._graph.read import grants
+from dataset_serialization._graph.runtime import restored
 from dataset_serialization._reader import Allow
 from dataset_serialization._store import arguments, opening, pin_conditions, sampling
 from dataset_serialization._store.datasets import decoding, loading, preprocessing, repeatability, seeding

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dataset_serialization._graph.loading import binding
-from dataset_serialization._graph.model import arrays
-from dataset_serialization._graph.model.pipeline import Library, Pipeline
+from dataset_serialization._graph.ir import arrays
+from dataset_serialization._graph.ir.pipeline import Library, Pipeline
+from dataset_serialization._graph.read import binding
 from dataset_serialization._rows import leaves as leaf_kinds
 from dataset_serialization._rows.strings import Strings
 from dataset_serialization._rows.table import Column, Stacked, Table

@@ -11,8 +11,8 @@ import tensorflow as tf
 from dataset_serialization import _reader
 from dataset_serialization._errors import SerializationError, parsing
 from dataset_serialization._graph.analysis import file_names, randomness
-from dataset_serialization._graph.model import evaluation, handles, ops
-from dataset_serialization._graph.model.pipeline import (
+from dataset_serialization._graph.ir import handles, ops
+from dataset_serialization._graph.ir.pipeline import (
     Library,
     Node,
     Origin,
@@ -21,6 +21,7 @@ from dataset_serialization._graph.model.pipeline import (
     copies_of,
     make,
 )
+from dataset_serialization._graph.runtime import evaluation
 from dataset_serialization._reader import Allow
 from dataset_serialization._store import sampling, splits, stored
 from dataset_serialization._store.datasets import graph_form, tracing

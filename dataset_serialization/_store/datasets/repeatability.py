@@ -7,8 +7,8 @@ from dataset_serialization import _files, _reader
 from dataset_serialization._errors import parsing
 from dataset_serialization._graph.analysis import effects, file_names, randomness
 from dataset_serialization._graph.analysis.string_sources import Tracer
-from dataset_serialization._graph.model import from_proto, ops
-from dataset_serialization._graph.model.pipeline import Library, Node, Pipeline
+from dataset_serialization._graph.ir import graph_defs, ops, stage_table
+from dataset_serialization._graph.ir.pipeline import Library, Node, Pipeline
 from dataset_serialization._options import NETWORK, READ_FILES
 from dataset_serialization._store import stored
 from dataset_serialization._store.datasets.decoding import BlobClient, Client, GraphClient
@@ -16,7 +16,7 @@ from dataset_serialization._store.pin_conditions import NotReplayableError
 from dataset_serialization._tensorflow import protos
 
 # The ops that read what their path names, and nothing else: a file, a database, or the folder of `Dataset.save`.
-_READING_THEIR_PATH = file_names.READING_ONE_FILE | ops.SQL | {"LoadDataset"}
+_READING_THEIR_PATH = file_names.READING_ONE_FILE | stage_table.SQL | {"LoadDataset"}
 _SERVICES = frozenset(op for op in ops.BY_EFFECT[NETWORK] if "Dataset" in op)
 
 
@@ -36,7 +36,7 @@ def why_a_seed_is_needed(client: Client) -> str | None:
 def _graph_depends_on_timing(graph: bytes) -> bool:
     """Answers `_depends_on_timing` once for all the clients that share a graph."""
     with parsing("the stored graph"):
-        library = from_proto.library_of(protos.GraphDef.FromString(bytes(stored.open_graph(graph)[1][0])))
+        library = graph_defs.library_of(protos.GraphDef.FromString(bytes(stored.open_graph(graph)[1][0])))
         definitions = (definition for function in library.values() for definition in function.node_def)
         return _depends_on_timing([Node(definition.op, definition=definition) for definition in definitions], library)
 
@@ -82,7 +82,7 @@ def _paths(pipeline: Pipeline) -> Iterator[str]:
             yield path
     for use in file_names.find(pipeline, Tracer(pipeline)):
         op, stage = use.node.op, pipeline.stage_name(use.stages[0])
-        if use.embedded or op not in ops.BY_EFFECT[READ_FILES] | ops.KEEPING_VALUES:
+        if use.embedded or op not in ops.BY_EFFECT[READ_FILES] | stage_table.STORING:
             continue
         if op in file_names.LISTINGS:
             raise _unknown(f"Its stage {stage} lists a folder as it runs")

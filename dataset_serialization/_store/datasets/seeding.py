@@ -1,7 +1,8 @@
 """The seeds that a client is loaded with."""
 
-from dataset_serialization._graph.loading.replay import keys, rewrite
-from dataset_serialization._graph.model.pipeline import Node, Pipeline
+from dataset_serialization._graph.ir.pipeline import Node, Pipeline
+from dataset_serialization._graph.read import replay
+from dataset_serialization._graph.read.seeding import keys
 from dataset_serialization._store import sampling
 
 FIRST_RULES, LATEST_RULES = keys.FIRST_RULES, keys.LATEST_RULES
@@ -14,4 +15,4 @@ def own_seed(client_id: str) -> int:
 
 def with_seed(pipeline: Pipeline, seed: int | Node, rules: int = LATEST_RULES) -> Pipeline:
     """Returns a client's pipeline under a seed, with the values that this version of the rules derives."""
-    return rewrite.with_seed(pipeline, seed, keys.Rules(rules, for_client=True))
+    return replay.with_seed(pipeline, seed, keys.Rules(rules, for_client=True))

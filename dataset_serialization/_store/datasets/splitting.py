@@ -11,15 +11,14 @@ import numpy as np
 import tensorflow as tf
 
 from dataset_serialization._graph.analysis import randomness
-from dataset_serialization._graph.loading import isolation
-from dataset_serialization._graph.model import ops
-from dataset_serialization._graph.model.pipeline import ARGUMENT, Node, Pipeline, constant
+from dataset_serialization._graph.ir import handles, stage_table
+from dataset_serialization._graph.ir.pipeline import ARGUMENT, Node, Pipeline, constant
 from dataset_serialization._options import DEFAULT_MAX_ELEMENTS
 from dataset_serialization._store.datasets import tracing
 from dataset_serialization._tensorflow import datasets, specs
 
 # After these, which elements come, and in what order, does not depend on their values.
-_BLIND_TO_VALUES = ops.MAPS | ops.BATCHES | ops.TRANSPARENT | ops.SHUFFLES
+_BLIND_TO_VALUES = stage_table.MAPS | stage_table.PLAIN_BATCHES | stage_table.TRANSPARENT | stage_table.SHUFFLE
 _BLIND_TO_VALUES |= {"TakeDataset", "SkipDataset", "RepeatDataset", "ShardDataset", "ZipDataset", "ConcatenateDataset"}
 _BLIND_TO_VALUES |= {"PaddedBatchDataset", "PaddedBatchDatasetV2", "WindowDataset"}
 _REMEDY = "Split first, and shuffle or repeat in a preprocess() that follows."
@@ -40,7 +39,7 @@ def check_order_is_fixed(pipeline: Pipeline) -> None:
         may_choose = node in has_random_values and node.op not in _BLIND_TO_VALUES and "Random" not in node.op
         has_random_count = any(source in has_random_values and not source.is_stage for source in node.inputs)
         races = "Parallel" in node.op and randomness.races(node, pipeline.library, by_default)
-        if is_reshuffle or may_choose or races or (has_random_count and node.op not in ops.MAPS):
+        if is_reshuffle or may_choose or races or (has_random_count and node.op not in stage_table.MAPS):
             raise ValueError(
                 f"It reshuffles, or its stage {pipeline.stage_name(node)} may give other examples on each pass, so its "
                 f"sides would mix. {_REMEDY}"
@@ -85,7 +84,7 @@ def keep(pipeline: Pipeline, is_kept: np.ndarray) -> None:
     flat = tuple(specs.flat_tensor_specs(pipeline.element_spec))
     arguments = [Node(ARGUMENT) for _ in range(3)]
     added = tracing.to_pipeline(_traced(flat), arguments, flat)
-    isolation.isolate(added)
+    handles.isolate(added)
     values = pipeline.root, constant(is_kept, tf.bool), constant(int(is_kept.sum()), tf.int64)
     given = dict(zip(arguments, values, strict=True))
     for node in added.nodes():  # The pipeline's nodes stay the same objects, as the audit knows some of them.

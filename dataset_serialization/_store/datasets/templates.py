@@ -14,20 +14,19 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from dataset_serialization._graph.analysis import file_names, randomness
-from dataset_serialization._graph.loading import isolation
-from dataset_serialization._graph.loading.replay import rewrite
-from dataset_serialization._graph.model import arrays, ops, options, row_functions, to_proto
-from dataset_serialization._graph.model.pipeline import (
+from dataset_serialization._graph.ir import arrays, build, graph_defs, handles, ops, row_functions
+from dataset_serialization._graph.ir.pipeline import (
     Library,
     Node,
     Pipeline,
     copies_of,
     copy_function,
-    in_order,
     make,
+    topological_order,
 )
-from dataset_serialization._graph.model.restored import RestoredDataset
-from dataset_serialization._graph.model.row_sources import RowSource
+from dataset_serialization._graph.ir.row_sources import RowSource
+from dataset_serialization._graph.read import replay
+from dataset_serialization._graph.runtime.restored import RestoredDataset
 from dataset_serialization._rows import table as tables
 from dataset_serialization._rows.table import Table
 from dataset_serialization._store.datasets import decoding, instantiation, seeding
@@ -69,7 +68,7 @@ def call_for(
     template = _template(rows_format, json.dumps(layout), graphs, is_seeded, seed_rules, is_seeded and is_small)
     if template is None:
         return None
-    numbers = table.count, seeding.own_seed(client_id), 0 if seed is None else rewrite.key_of(seed)
+    numbers = table.count, seeding.own_seed(client_id), 0 if seed is None else replay.key_of(seed)
     values = [arrays.to_tensor(array, dtype) for array, dtype in zip(held, template.dtypes, strict=True)]
     return Call(template, values + [tf.constant(numbers[index], tf.int64) for index in template.numbers_used])
 
@@ -118,11 +117,11 @@ def _template(
         return None
     pipeline = instantiation.rewritten(pipeline, seed if is_seeded else None, seed_rules, bool(graphs))
     root = _starting_quickly(pipeline.root, pipeline.element_spec) if starts_quickly else pipeline.root
-    for node in in_order([root]):  # The rewrite has copied the placeholders.
+    for node in topological_order([root]):  # The rewrite has copied the placeholders.
         node.inputs = [
             every_placeholder[one.attr("_position").i] if one.op == _PLACEHOLDER else one for one in node.inputs
         ]
-    nodes, library = in_order([root]), pipeline.library
+    nodes, library = topological_order([root]), pipeline.library
     inside = [Node(definition.op, definition=definition) for definition in library.inside(nodes)]
     if any(map(_is_seeded_op, nodes + inside)) or any(node.op in ops.MUTATIONS for node in inside):
         return None
@@ -145,21 +144,21 @@ def _starting_quickly(root: Node, element_spec: Any) -> Node:
     """Adds a stage that turns off tf.data's optimizer and tuner, unless the pipeline's own options ask for them."""
     # For a small client, they take longer than the pass itself.
     settings = variants.unoptimized()
-    settings.MergeFrom(options.of(root))
+    settings.MergeFrom(build.options_of(root))
     declared = variants.structure(specs.flat_tensor_specs(element_spec))
     return make("OptionsDataset", [root], serialized_options=settings.SerializeToString(), **declared)
 
 
 def _register(root: Node, library: Library, arguments: Sequence[Node]) -> functions.Registered:
     """Registers the function from the arguments to `root` with TensorFlow, with the functions that it calls."""
-    own = Library({name: copy_function(library[name]) for name in library.reachable(in_order([root]))})
+    own = Library({name: copy_function(library[name]) for name in library.reachable(topological_order([root]))})
     for function in filter(_only_builds_stages, own.values()):
         functions.skip_optimizer(function)
     own[_MAIN] = protos.FunctionDef()
-    to_proto.fill_function(own[_MAIN], _MAIN, root, [(node, node.dtype) for node in arguments], library)
+    graph_defs.fill_function(own[_MAIN], _MAIN, root, [(node, node.dtype) for node in arguments], library)
     # Templates share their steps, and each needs names of its own for their functions.
     renamed = Pipeline(Node(_MAIN, definition=protos.NodeDef(op=_MAIN)), own)
-    isolation.isolate(renamed)
+    handles.isolate(renamed)
     return functions.Registered(list(renamed.library.values()))
 
 

@@ -9,10 +9,8 @@ import tensorflow as tf
 from dataset_serialization import _writer
 from dataset_serialization._errors import SerializationError
 from dataset_serialization._graph.analysis.effects import why_never
-from dataset_serialization._graph.capture import resources, whole_graph
-from dataset_serialization._graph.loading.replay import functions
-from dataset_serialization._graph.model import evaluation, from_proto, layouts, ops
-from dataset_serialization._graph.model.pipeline import (
+from dataset_serialization._graph.ir import functions, graph_defs, layouts, ops
+from dataset_serialization._graph.ir.pipeline import (
     ARGUMENT,
     OUTPUT,
     Library,
@@ -20,11 +18,13 @@ from dataset_serialization._graph.model.pipeline import (
     Pipeline,
     constant,
     copy_function,
-    in_order,
     make,
     set_attr,
+    topological_order,
 )
-from dataset_serialization._graph.passes import resource_copies
+from dataset_serialization._graph.runtime import evaluation
+from dataset_serialization._graph.write.capture import resources, whole_graph
+from dataset_serialization._graph.write.passes import resource_copies
 from dataset_serialization._options import READ_FILES, WriterOptions
 from dataset_serialization._store import stored
 from dataset_serialization._store.datasets import graph_form
@@ -107,7 +107,7 @@ def _self_contained(traced: Any, source: Node, element_spec: Any) -> Pipeline:
 def _fill_tables(pipeline: Pipeline, source: Node) -> None:
     """Runs the ops that fill the tables which the function creates, once, and removes them from the pipeline."""
     for node in pipeline.nodes():
-        if node.op.startswith(("LookupTableImport", "InitializeTable")) and source not in in_order([node]):
+        if node.op.startswith(("LookupTableImport", "InitializeTable")) and source not in topological_order([node]):
             done = make("OptionalNone")
             done.controls = [node]
             evaluation.evaluate(done, pipeline.library)
@@ -184,7 +184,7 @@ def _elements_of(node: Node, library: Library) -> list[tf.TensorSpec]:
     if node.op not in ops.BRANCHES or node.attr("Tout").list.type != [ops.VARIANT]:
         return layouts.flat_specs(node) if node.spec is None else specs.flat_tensor_specs(node.spec)
     bodies = [
-        from_proto.parse_function(library[f], library, node.inputs[1:]) for f in library.called_by(node.definition)
+        graph_defs.parse_function(library[f], library, node.inputs[1:]) for f in library.called_by(node.definition)
     ]
     each = [flat for body in bodies if (flat := _elements_of(body.results[0], library))]
     return [first.most_specific_common_supertype(others) for first, *others in zip(*each, strict=True)]
@@ -193,7 +193,7 @@ def _elements_of(node: Node, library: Library) -> list[tf.TensorSpec]:
 def _body(library: Library, name: str, arguments: Sequence[Node], effects: list[Node]) -> list[Node]:
     """Returns the function's results, and adds what it does besides, such as an assertion, to `effects`."""
     function = copy_function(library[name])
-    body = from_proto.parse_function(function, library, arguments)
+    body = graph_defs.parse_function(function, library, arguments)
     effects += [node for node in body.nodes if node.definition.name in function.control_ret.values()]
     return body.results
 
@@ -202,7 +202,7 @@ def _inline_calls(library: Library, root: Node, effects: list[Node]) -> None:
     """Replaces each call of a `tf.function` that returns a dataset with that function's nodes."""
     # The passes look for stages in the pipeline itself, and not in a function that it calls.
     while True:
-        nodes = in_order([root, *effects])
+        nodes = topological_order([root, *effects])
         call = next(
             (node for node in nodes if node.op in ops.CALLS and ops.VARIANT in node.attr("Tout").list.type), None
         )
@@ -216,7 +216,7 @@ def _inline_calls(library: Library, root: Node, effects: list[Node]) -> None:
 
 def _without_ordering(root: Node, effects: list[Node]) -> tuple[Node, list[Node]]:
     """Removes the `Identity` nodes that tracing adds for ordering. Returns the root and the real effects."""
-    for node in in_order([root, *effects]):
+    for node in topological_order([root, *effects]):
         node.inputs = list(map(_behind_identity, node.inputs))
     return _behind_identity(root), functions.real_effects([root, *effects], effects, passing=("Identity",))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from dataset_serialization import _reader
 from dataset_serialization._errors import CorruptDataError, NotAllowedError, SerializationError, parsing, warn
-from dataset_serialization._graph.model.pipeline import Pipeline
+from dataset_serialization._graph.ir.pipeline import Pipeline
 from dataset_serialization._progress import progress
 from dataset_serialization._reader import Allow
 from dataset_serialization._store import arguments, metadata, pin_conditions

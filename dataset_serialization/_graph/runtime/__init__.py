@@ -1,0 +1,1 @@
+"""Running nodes in this process, and the datasets that the reader returns."""

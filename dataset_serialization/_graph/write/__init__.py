@@ -1,0 +1,1 @@
+"""From a dataset to a `Pipeline` that means the same in any process."""

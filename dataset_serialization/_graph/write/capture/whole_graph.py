@@ -1,0 +1,177 @@
+"""Capture through `DatasetToGraphV2`, for stages that do not show their op call and for `tf.compat.v1` graphs."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from dataset_serialization._errors import SerializationError
+from dataset_serialization._graph.ir import graph_defs, handles, ops
+from dataset_serialization._graph.ir.pipeline import OPAQUE, Node, Origin, Pipeline, topological_order
+from dataset_serialization._graph.runtime import evaluation
+from dataset_serialization._graph.write import graph_size
+from dataset_serialization._tensorflow import protos, runtime, variants
+
+_IGNORE_EXTERNAL_STATE = 1
+
+
+def _write(variant: tf.Tensor) -> tf.Tensor:
+    # The dataset's own options override the op's policy, so a last stage overrides them in turn.
+    lenient = variants.with_options(variant, protos.DatasetOptions(external_state_policy=_IGNORE_EXTERNAL_STATE))
+    return tf.raw_ops.DatasetToGraphV2(input_dataset=lenient, external_state_policy=_IGNORE_EXTERNAL_STATE)
+
+
+def _written(variant: tf.Tensor) -> bytes:
+    return runtime.call(_traced_write(), variant).numpy()
+
+
+@functools.cache
+def _traced_write() -> Any:
+    """Called eagerly, a dataset's op has no cached kernel, and takes longer than the rest of a small write."""
+    return tf.function(_write, autograph=False).get_concrete_function(tf.TensorSpec([], tf.variant))
+
+
+def _parse(data: bytes, name: str) -> Pipeline:
+    if not data:  # TensorFlow reports no error.
+        raise graph_defs.too_large_for_protobuf(f"The stage {name}, with all that comes before it,")
+    pipeline = graph_defs.parse_graph(protos.GraphDef.FromString(data))
+    pipeline.root = pipeline.root.inputs[0]
+    return pipeline
+
+
+def message_of(variant: tf.Tensor) -> protos.GraphDef | None:
+    """Returns None if TensorFlow cannot write the graph."""
+    try:
+        data = _written(variant)
+    except tf.errors.OpError:
+        return None
+    return protos.GraphDef.FromString(data) if data else None
+
+
+def last_node(definitions: Mapping[str, protos.NodeDef]) -> protos.NodeDef:
+    """Takes the nodes of such a message by name, and returns that of the dataset's last stage."""
+    [result] = [definition for definition in definitions.values() if definition.op == "_Retval"]
+    added_options = definitions[result.input[0]]
+    return definitions[added_options.input[0]]
+
+
+def written_stage(variant: tf.Tensor) -> Node | None:
+    """Returns a dataset's last stage as TensorFlow writes it, with the handle of its own seeds or cache."""
+    graph = message_of(variant)
+    return graph and graph_defs.parse_graph(graph).root.inputs[0]
+
+
+def over_another_input(stage: Node, source: Node, most_bytes: float) -> Node | None:
+    """Returns a shuffle or a cache that shares the state of `stage`, and reads `source`.
+
+    It is None if finding that state would copy more than `most_bytes`.
+    """
+    state = handles.own_state_input(stage)
+    if state is not None and state.op != "Const":
+        is_cheap = stage.built is not None and graph_size.of_known_data(stage) <= most_bytes
+        written = written_stage(stage.built) if is_cheap else None
+        state = written and handles.own_state_input(written)
+    if state is None:
+        return None
+    twin = stage.copy()
+    twin.built, twin.inputs[0], twin.inputs[-1] = None, source, state
+    return twin
+
+
+def _write_in_session(variant: tf.Tensor) -> bytes:
+    graph = variant.graph
+    if graph.building_function:
+        raise SerializationError(
+            "The dataset was made inside a tf.function, so it has no value yet. Return it and serialize the result."
+        )
+    if graph.finalized:
+        raise SerializationError("The dataset's tf.Graph is finalized. Serialize the dataset before finalize().")
+    current = tf.compat.v1.get_default_session()
+    with graph.as_default():
+        written = _write(variant)
+        try:
+            if current is not None and current.graph is graph:
+                return current.run(written)
+            with tf.compat.v1.Session(graph=graph) as session:
+                session.run(graph.get_collection(tf.compat.v1.GraphKeys.TABLE_INITIALIZERS))
+                data = session.run(written)
+        except tf.errors.OpError as error:
+            raise SerializationError(f"{_NEEDS_SESSION} TensorFlow says: {error.message}") from error
+    if any(node.op.startswith("Mutable") for node in protos.GraphDef.FromString(data).node):
+        raise SerializationError(_NEEDS_SESSION)
+    return data
+
+
+_NEEDS_SESSION = (
+    "The dataset depends on placeholders, variables or mutable tables of its tf.Graph. Replace placeholders with "
+    "values, and serialize inside `with session.as_default():` for a session in which the rest is initialized."
+)
+
+
+class Merger:
+    """Adds whole graphs to a pipeline. A stage that TensorFlow wrote more than once becomes one node again."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._stages: dict[Any, Node] = {}
+
+    def add(self, variant: tf.Tensor, name: str) -> Node:
+        if not runtime.is_eager(variant):
+            graph = _parse(_write_in_session(variant), name)
+            _refuse_session_handles(graph)
+        else:
+            try:
+                graph = _parse(_written(variant), name)
+            except tf.errors.OpError:
+                opaque = Node(OPAQUE)
+                opaque.label, opaque.built = name, variant
+                return opaque
+        self._pipeline.library.update(graph.library)
+        root = self._merge(graph.root)
+        self._copy_resources(root)
+        return root
+
+    def _merge(self, root: Node) -> Node:
+        merged: dict[Node, Node] = {}
+        for node in topological_order([root]):
+            node.inputs = [merged[source] for source in node.inputs]
+            merged[node] = self._stages.setdefault(_identity(node), node) if node.is_stage else node
+        return merged[root]
+
+    def _copy_resources(self, root: Node) -> None:
+        created = handles.created_resources(root)
+        if not created:
+            return
+        for node in topological_order(created):
+            handles.make_anonymous(node)
+        nothing = Node("OptionalNone", definition=protos.NodeDef(op="OptionalNone"))
+        try:
+            _, *values = evaluation.evaluate(nothing, self._pipeline.library, [(node, tf.resource) for node in created])
+        except tf.errors.OpError as error:
+            raise SerializationError(f"A table of the pipeline cannot be copied: {error.message}") from error
+        for node, value in zip(created, values, strict=True):
+            node.become(Node("Const", value=value, origin=Origin.GRAPH_COPY))
+
+
+def _identity(stage: Node) -> Any:
+    """TensorFlow numbers each stage that the user did not name, so equal keys mean one stage."""
+    name = protos.DatasetMetadata.FromString(stage.attr("metadata").s).name
+    if b":" in name:
+        return name
+    attrs = tuple((key, stage.attr(key).SerializeToString(deterministic=True)) for key in sorted(stage.definition.attr))
+    inputs = tuple(
+        source.attr("value").SerializeToString() if source.op == "Const" else source for source in stage.inputs
+    )
+    # Two unseeded sources are written alike, and differ.
+    return stage if "Random" in stage.op else (stage.op, attrs, inputs)
+
+
+def _refuse_session_handles(graph: Pipeline) -> None:
+    for stage in graph.nodes():
+        own = handles.own_state_input(stage)
+        if any(s.op == "Const" and s.dtype == ops.RESOURCE and s is not own for s in stage.inputs):
+            raise SerializationError(
+                f"The stage {graph.stage_name(stage)} uses a DenseHashTable or an iterator that exists only in a "
+                "session. Use a StaticHashTable or a MutableHashTable, or build the dataset in eager mode."
+            )

@@ -1,0 +1,192 @@
+"""Keeps a reshuffle live although a later stage has to be recorded, by moving it behind the recording.
+
+    before: files -> shuffle -> map(load in Python)
+    moved:  files -> map(load in Python) -> shuffle
+    after:  range(n) -> shuffle -> map(look up the recorded row)
+
+A shuffle picks by position and never looks at a value, so it gives the same order in each of the three.
+"""
+
+import dataclasses
+import math
+
+import tensorflow as tf
+
+from dataset_serialization._graph.analysis import randomness
+from dataset_serialization._graph.ir import layouts, row_sources, stage_table
+from dataset_serialization._graph.ir.pipeline import Node, Pipeline, constant, make, set_attr, topological_order
+from dataset_serialization._graph.ir.program_index import Consumers
+from dataset_serialization._graph.ir.row_sources import NUMBER, RowSource
+from dataset_serialization._graph.runtime import evaluation
+from dataset_serialization._graph.write.recording import grouping, places, recorder
+from dataset_serialization._graph.write.recording.bounds import Bounds
+from dataset_serialization._tensorflow import protos, variants
+
+_RANDOM_ACCESS = "GlobalShuffleDataset"
+_SHUFFLES = stage_table.SHUFFLE | {_RANDOM_ACCESS}
+_ONE_TO_ONE = (
+    (stage_table.TRANSPARENT - stage_table.CACHE) | stage_table.MAPS | {"ParseExampleDataset", "ParseExampleDatasetV2"}
+)
+_NO_REAL_BOUND = 2**62  # Such as the counter of an `enumerate`.
+
+
+@dataclasses.dataclass
+class Moved:
+    """What `move` did.
+
+    Attributes:
+        shuffles: the shuffles in their new places.
+        counts: for each `ignore_errors` that now comes before a seeded shuffle, the number of elements that it takes.
+            The order is the sender's only if it drops none of them.
+    """
+
+    shuffles: set[Node] = dataclasses.field(default_factory=set)
+    counts: dict[Node, int] = dataclasses.field(default_factory=dict)
+
+
+def move(pipeline: Pipeline, reasons: dict[Node, str]) -> Moved:
+    """Moves each reshuffle that it can behind the stages in `reasons`, whose keys it updates."""
+    moved = Moved()
+    if any(node.op in _SHUFFLES and randomness.draws_anew(node) for node in topological_order(reasons)):
+        for obstacle in [node for node in pipeline.nodes() if node in reasons]:
+            if obstacle in reasons:  # It has been replaced if it lay before an earlier obstacle's `ignore_errors`.
+                _move_behind(obstacle, pipeline, reasons, moved)
+    return moved
+
+
+def _move_behind(obstacle: Node, pipeline: Pipeline, reasons: dict[Node, str], moved: Moved) -> None:
+    is_map = obstacle.op in _ONE_TO_ONE
+    if not (is_map or obstacle.op in grouping.OPS) or not _has_no_state(obstacle, pipeline):
+        return
+    before = _from_first_reshuffle(obstacle, pipeline)
+    if not before or recorder.spec_of(obstacle) is None:
+        return
+    consumers = Consumers(pipeline)
+    after = _up_to_ignore_errors(obstacle, pipeline, consumers) if is_map else []
+    chain = [*before, obstacle, *after]
+    shuffles, last = [stage for stage in chain if stage.op in _SHUFFLES], chain[-1]
+    is_seeded = not all(map(randomness.is_unseeded, shuffles))
+    # Branches over one seeded reshuffle take turns at its epochs, which a moved one could not take part in.
+    if any(len(consumers.of(stage)) > 1 and _follows_epochs(stage, before) for stage in before):
+        return
+    if _is_wanted_in_part(obstacle, pipeline, consumers):
+        return
+    variant = evaluation.variant_of(obstacle, pipeline.library)
+    # Recorded batches are put together again as they are read, which leaves no random access.
+    if any(stage.op == _RANDOM_ACCESS for stage in shuffles) and (after or variants.batch_size(variant) > 0):
+        return
+    count = variants.cardinality(variant)
+    if (
+        after
+        and is_seeded
+        and (count < 0 or "GeneratorDataset" in pipeline.library.op_names(topological_order([obstacle])))
+    ):
+        return  # The order may turn out to be wrong, and by then a generator would be spent.
+
+    stage = before[0].inputs[0]
+    for original in chain:
+        if original.op not in _SHUFFLES:
+            if original is obstacle and not is_map:
+                stage = grouping.groups_of(obstacle, stage, pipeline.library)
+            else:
+                stage = _reading(stage, original)
+            if original in reasons:
+                reasons[stage] = reasons[original]
+    if after and is_seeded:
+        moved.counts[stage] = count
+    for shuffle in shuffles:
+        stage = _shuffling(stage, shuffle)
+        moved.shuffles.add(stage)
+    if is_map:
+        moved.shuffles.add(last)
+    for node in consumers.after([last]):
+        node.built = None  # The sender's stage would not read the new ones.
+    last.become(stage if is_map else grouping.flattened(stage, obstacle, pipeline.library))
+    remaining = set(pipeline.nodes()) - {last}
+    for node in reasons.keys() - remaining:
+        del reasons[node]
+
+
+def _has_no_state(stage: Node, pipeline: Pipeline) -> bool:
+    """Whether the TensorFlow ops of a stage give the same for an element, whichever elements came before it."""
+    uses_iterator = any(definition.op.startswith("Iterator") for definition in pipeline.library.inside([stage]))
+    return not (uses_iterator or randomness.varies(stage, pipeline.library))
+
+
+def _from_first_reshuffle(obstacle: Node, pipeline: Pipeline) -> list[Node]:
+    """Returns the shuffles and one-to-one stages just before a stage, from the first reshuffle among them on."""
+    chain, stage = [], obstacle.inputs[0]
+    while stage.op in _SHUFFLES or (stage.op in _ONE_TO_ONE and _has_no_state(stage, pipeline)):
+        chain.append(stage)
+        stage = stage.inputs[0]
+    while chain and not randomness.draws_anew(chain[-1]):
+        chain.pop()
+    return chain[::-1]
+
+
+def _up_to_ignore_errors(obstacle: Node, pipeline: Pipeline, consumers: Consumers) -> list[Node]:
+    """Returns the one-to-one stages after a stage, up to an `ignore_errors` that has to be recorded with it."""
+    chain, stage = [], obstacle
+    while len(consumers.of(stage)) == 1 and (reader := consumers.of(stage)[0]).inputs[0] is stage:
+        chain.append(stage := reader)
+        if stage.op in stage_table.IGNORE_ERRORS:
+            return chain if recorder.spec_of(stage) is not None else []
+        if stage.op not in _ONE_TO_ONE or not _has_no_state(stage, pipeline):
+            break
+    return []
+
+
+def _follows_epochs(stage: Node, chain: list[Node]) -> bool:
+    return any(map(randomness.has_epochs, chain[: chain.index(stage) + 1]))
+
+
+def _is_wanted_in_part(obstacle: Node, pipeline: Pipeline, consumers: Consumers) -> bool:
+    """Whether a later bound, such as a `take`, may end a pass before the stage has given all its elements."""
+    bounds = Bounds(pipeline)
+    place = places.reaching_a_bound(obstacle, pipeline, consumers, bounds.demand)
+    wanted = bounds.demand[place] if bounds.demand[place] < _NO_REAL_BOUND else math.inf
+    return place.op == "TakeWhileDataset" or wanted < bounds.most_elements(place)
+
+
+def _reading(source: Node, stage: Node) -> Node:
+    """Returns a copy of `stage` whose input is `source`."""
+    copy = stage.copy()
+    copy.inputs[0], copy.built = source, None
+    return copy
+
+
+def _shuffling(source: Node, shuffle: Node) -> Node:
+    """Returns a copy of `shuffle` whose input is `source`, which has other elements."""
+    copy = _reading(source, shuffle)
+    copy.spec = source.spec
+    copy.definition = protos.NodeDef(op=shuffle.op, attr=shuffle.definition.attr)
+    for name, value in variants.structure(layouts.flat_specs(source)).items():
+        copy.definition.attr[name].Clear()
+        set_attr(copy.definition.attr[name], value)
+    return copy
+
+
+def shuffle_row_numbers(pipeline: Pipeline, moved: Moved) -> None:
+    """Makes the moved shuffles work on the numbers of the recorded rows, so that their buffers hold no elements.
+
+    The stage that this leaves after each shuffle is needed for the order too. Without it, tf.data would fuse the
+    shuffle with a `repeat` that follows, which it could not do in the sender, and a fused one gives another order.
+    """
+    for shuffle in pipeline.nodes() if moved.shuffles else ():
+        if shuffle not in moved.shuffles or shuffle.op not in _SHUFFLES:
+            continue
+        recording = row_sources.without_options(shuffle.inputs[0])
+        rows = RowSource.read_by(recording)
+        if rows is None or (rows.batches and rows.batches.short):
+            # A short batch shows the batch size only where the rows are read in order.
+            count = variants.cardinality(evaluation.variant_of(shuffle, pipeline.library))
+            declared = variants.structure(layouts.flat_specs(shuffle))
+            stage = make("AssertCardinalityDataset", [shuffle.copy(), constant(count, tf.int64)], **declared)
+        else:
+            numbers = recording.inputs[0] if recording.op == "MapDataset" else row_sources.numbers(0, rows.count)
+            numbers.spec = NUMBER
+            stage = rows.look_up(_shuffling(numbers, shuffle), pipeline.library)
+            if recording is not shuffle.inputs[0]:
+                stage = _reading(stage, shuffle.inputs[0])  # The recording's options.
+        stage.spec = shuffle.spec
+        shuffle.become(stage)

@@ -1,0 +1,119 @@
+"""The SavedModel around a pipeline: the least that `tf.saved_model.load` needs to give a `dataset_fn`."""
+
+import functools
+import inspect
+import json
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from dataset_serialization._container.manifest import TensorEntry
+from dataset_serialization._graph.ir import graph_defs, ops, path_functions
+from dataset_serialization._graph.ir.pipeline import ARGUMENT, Library, Node, Pipeline, make
+from dataset_serialization._graph.write.passes import canonical
+from dataset_serialization._saved_model import file_members, signatures, tensor_members
+from dataset_serialization._structure import codec
+from dataset_serialization._tensorflow import protos, specs
+
+NAME = "saved_model.pb"
+PIPELINE = "pipeline"  # Builds the dataset from the large tensors. The package's reader runs this one.
+_DATASET_FN = "dataset_fn"  # Reads those tensors from the assets, and calls the above.
+_ASSET_NODE = 3
+
+
+def encode(
+    pipeline: Pipeline, used: list[str], large: Sequence[Node], entries: Sequence[TensorEntry], element_spec: Any
+) -> tuple[bytes, dict[str, str]]:
+    """Returns `saved_model.pb`, and the stored name of each of the `used` functions. The spec comes as its JSON."""
+    library = pipeline.library
+    names = canonical.function_names(used)
+    groups = [name for name in pipeline.embedded if name in names]
+    model = protos.SavedModel.FromString(_shell(json.dumps(element_spec), tuple(entries), bool(groups)))
+    functions = model.meta_graphs[0].graph_def.library.function
+    for name in names:
+        functions.append(_in_assets(library[name], groups.index(name)) if name in groups else library[name])
+    graph_defs.fill_function(functions.add(), PIPELINE, pipeline.root, [(node, node.dtype) for node in large], library)
+    canonical.normalize(functions[1:], names)
+    return graph_defs.serialize_message(model, "The graph, with the arrays that its functions close over,"), names
+
+
+def decode(data: bytes) -> tuple[protos.FunctionDef, Library]:
+    [graph] = protos.SavedModel.FromString(data).meta_graphs
+    library = graph_defs.library_of(graph.graph_def)
+    del library[_DATASET_FN]
+    return library.pop(PIPELINE), library
+
+
+def _in_assets(current: protos.FunctionDef, group: int) -> protos.FunctionDef:
+    return path_functions.named_like(path_functions.in_assets(file_members.subfolder(group)), current)
+
+
+def _fill_dataset_fn(function: protos.FunctionDef, entries: Sequence[TensorEntry], has_files: bool) -> None:
+    folder = Node(ARGUMENT)
+    loaded = [tensor_members.loading_nodes(folder, *numbered) for numbered in enumerate(entries)]
+    call = make(
+        "StatefulPartitionedCall", loaded, Tin=[tf.as_dtype(entry.dtype) for entry in entries], Tout=[tf.variant]
+    )
+    call.definition.attr["f"].func.name = PIPELINE
+    if has_files:
+        variable = make(
+            "VarHandleOp", dtype=tf.string, shape=tf.TensorShape([]), shared_name=path_functions.FOLDER_VARIABLE
+        )
+        call.controls = [make("AssignVariableOp", [variable, folder], dtype=tf.string)]
+    graph_defs.fill_function(
+        function, _DATASET_FN, call, [(folder, ops.STRING)] if entries or has_files else [], Library()
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _shell(element_spec: str, entries: tuple[TensorEntry, ...], has_files: bool) -> bytes:
+    """Returns all but the pipeline's own functions, which depends only on types and shapes."""
+    model = protos.SavedModel(saved_model_schema_version=1)
+    graph = model.meta_graphs.add()
+    graph.meta_info_def.tags.append(tf.saved_model.SERVING)
+    graph.meta_info_def.tensorflow_version = tf.__version__
+    graph.meta_info_def.stripped_default_attrs = True
+    graph.graph_def.versions.producer = tf.version.GRAPH_DEF_VERSION
+    objects = graph.object_graph_def
+    root, function, signature_map = (objects.nodes.add() for _ in range(3))
+    for node, identifier in ((root, "_generic_user_object"), (signature_map, "signature_map")):
+        node.user_object.identifier = identifier
+        node.user_object.version.producer = node.user_object.version.min_consumer = 1
+    root.children.add(node_id=1, local_name=_DATASET_FN)
+    root.children.add(node_id=2, local_name="signatures")
+    function.function.concrete_functions.append(_DATASET_FN)
+    no_arguments = inspect.FullArgSpec([], None, None, None, [], None, {})
+    function.function.function_spec.fullargspec.CopyFrom(specs.encode_structure(no_arguments))
+    function.function.function_spec.input_signature.CopyFrom(specs.encode_structure(()))
+    concrete = objects.concrete_functions[_DATASET_FN]
+    concrete.canonicalized_input_signature.CopyFrom(specs.encode_structure(((), {})))
+    spec = codec.decode(json.loads(element_spec), stand_ins=True)
+    signatures.fill(concrete.output_signature, tf.data.DatasetSpec(spec))
+    _fill_dataset_fn(graph.graph_def.library.function.add(), entries, has_files)
+    if entries or has_files:
+        # The one asset is the folder itself.
+        graph.asset_file_def.add(filename=".")
+        objects.nodes.add().asset.SetInParent()
+        root.children.add(node_id=_ASSET_NODE, local_name="assets_folder")
+        concrete.bound_inputs.append(_ASSET_NODE)
+    return model.SerializeToString(deterministic=True)
+
+
+@functools.cache
+def empty_checkpoint() -> dict[str, bytes]:
+    """The loader wants a checkpoint, though there is no variable to restore. Returns its files by name."""
+    folder = f"ram://{uuid.uuid4().hex}"
+    objects = tf.constant(protos.TrackableObjectGraph(nodes=[{}]).SerializeToString())
+    tf.raw_ops.SaveV2(
+        prefix=f"{folder}/variables",
+        tensor_names=["_CHECKPOINTABLE_OBJECT_GRAPH"],
+        shape_and_slices=[""],
+        tensors=[objects],
+    )
+    files = {}
+    for name in ("variables.index", "variables.data-00000-of-00001"):
+        files[f"variables/{name}"] = tf.io.read_file(f"{folder}/{name}").numpy()
+        tf.io.gfile.remove(f"{folder}/{name}")
+    return files
