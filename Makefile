@@ -1,5 +1,5 @@
-# Each target sets up the environment it needs. They need Python 3.11 and make, and those with an S3 server need
-# micromamba too, or WEED=/path/to/weed.
+# Each target sets up the environment it needs. They need Python 3.11 and make. `test` needs strace too, and those
+# with an S3 server need micromamba, or WEED=/path/to/weed.
 PYTHON ?= python3
 VENV := .venv
 TFF_VENV := .venv-tff
@@ -11,7 +11,8 @@ SEAWEEDFS := $(CURDIR)/.venv-seaweedfs
 INSTALL := $(VENV)/bin/uv pip install --quiet --compile-bytecode --python
 PYTEST_FLAGS ?=
 FUZZ_SECONDS ?= 600
-DIFFERENTIAL_SECONDS ?= 600
+DIFFERENTIAL_FROM ?= 0
+DIFFERENTIAL_TO ?= 3000
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 export WEED ?= $(SEAWEEDFS)/bin/weed
@@ -43,7 +44,7 @@ test: $(VENV)/ready
 # TensorFlow Federated pins TensorFlow 2.14, so this is also the run on the oldest supported version. It leaves out the
 # tokenizers and, to keep CI short, the docs and the slow tests of SQLite, file systems and worker processes.
 NEWEST_ONLY := text store/test_durability.py store/test_interruptions.py store/test_state_machine.py \
-	published/test_faults.py test_docs.py
+	store/test_syncs.py store/test_safety.py published/test_faults.py published/test_rivals.py test_docs.py
 test-tff: $(TFF_VENV)/ready
 	$(TFF_VENV)/bin/python -m pytest --numprocesses 2 --dist worksteal $(NEWEST_ONLY:%=--ignore tests/%) $(PYTEST_FLAGS)
 
@@ -85,7 +86,7 @@ fuzz: $(VENV)/ready
 	done
 
 differential: $(VENV)/ready
-	$(VENV)/bin/python -m tests.differential.run $(DIFFERENTIAL_SECONDS)
+	$(VENV)/bin/python -m tests.differential.run $(DIFFERENTIAL_FROM) $(DIFFERENTIAL_TO)
 
 bench: $(BENCHMARKS)
 
@@ -124,9 +125,9 @@ $(VENV)/ready: pyproject.toml | $(VENV)/bin/uv
 	$(INSTALL) $(VENV) --editable '.[federated,test,test-text,test-tfds,lint]'
 	touch $@
 
-$(TFF_VENV)/ready: pyproject.toml tff-overrides.txt | $(VENV)/bin/uv
+$(TFF_VENV)/ready: pyproject.toml floors.txt tff-overrides.txt | $(VENV)/bin/uv
 	$(PYTHON) -m venv --without-pip $(TFF_VENV)
-	$(INSTALL) $(TFF_VENV) --override tff-overrides.txt --editable '.[tff,test]'
+	$(INSTALL) $(TFF_VENV) --constraint floors.txt --override tff-overrides.txt --editable '.[tff,test]'
 	touch $@
 
 $(CLUSTER_VENV)/ready: pyproject.toml | $(VENV)/bin/uv
