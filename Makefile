@@ -44,7 +44,7 @@ test: $(VENV)/ready
 # TensorFlow Federated pins TensorFlow 2.14, so this is also the run on the oldest supported version. It leaves out the
 # tokenizers and, to keep CI short, the docs and the slow tests of SQLite, file systems and worker processes.
 NEWEST_ONLY := text store/test_durability.py store/test_interruptions.py store/test_state_machine.py \
-	store/test_syncs.py store/test_safety.py published/test_faults.py published/test_rivals.py test_docs.py
+	store/test_syncs.py store/test_safety.py published/test_faults.py published/test_rivals.py docs/test_pages.py
 test-tff: $(TFF_VENV)/ready
 	$(TFF_VENV)/bin/python -m pytest --numprocesses 2 --dist worksteal $(NEWEST_ONLY:%=--ignore tests/%) $(PYTEST_FLAGS)
 
@@ -52,10 +52,10 @@ test-cluster: $(CLUSTER_VENV)/ready $(WEED)
 	$(CLUSTER_VENV)/bin/python -m tests.cluster.run $(PYTEST_FLAGS)
 
 test-large: $(VENV)/ready
-	$(VENV)/bin/python -m tests.check_larger_than_memory
+	$(VENV)/bin/python -m tests.integration.check_larger_than_memory
 
 test-loaders: $(LOADERS_VENV)/ready
-	$(LOADERS_VENV)/bin/python -m tests.check_loaders
+	$(LOADERS_VENV)/bin/python -m tests.integration.check_loaders
 	$(LOADERS_VENV)/bin/python -m tests.pages docs/recipes.md 'make test-loaders'
 
 test-flower: $(FLOWER_VENV)/ready
@@ -64,14 +64,14 @@ test-flower: $(FLOWER_VENV)/ready
 
 # The tf.data service listens on every interface, so it runs in a network namespace with only loopback.
 test-service: $(VENV)/ready
-	$(VENV)/bin/python -m tests.check_data_service
+	$(VENV)/bin/python -m tests.integration.check_data_service
 
 # TensorFlow Datasets looks for its own bucket, so it runs in such a namespace too.
 test-tfds: $(VENV)/ready
 	$(VENV)/bin/python -m tests.realistic.check_tfds
 
 test-turbo-broccoli: $(JSON_VENV)/ready
-	$(JSON_VENV)/bin/python -m tests.check_turbo_broccoli
+	$(JSON_VENV)/bin/python -m tests.integration.check_turbo_broccoli
 
 lint: $(VENV)/ready
 	$(VENV)/bin/ruff check .

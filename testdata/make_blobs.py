@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import dataset_serialization as ds
 from tests import pipelines, support
-from tests.test_type_specs import Length
+from tests.values.test_type_specs import Length
 
 D = tf.data.Dataset
 COMPARED = 3

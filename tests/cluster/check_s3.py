@@ -15,7 +15,7 @@ from absl.testing import parameterized
 import dataset_serialization as ds
 from dataset_serialization import _urls, arrays
 from dataset_serialization._store.published import election
-from tests import test_command
+from tests.command import test_command
 from tests.cluster import support
 from tests.store.support import contents, noise, numbers, values
 

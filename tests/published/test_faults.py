@@ -18,7 +18,7 @@ from dataset_serialization import arrays
 from dataset_serialization._store import opening
 from dataset_serialization._store.datasets import verification
 from dataset_serialization._store.published import root, shards
-from tests import test_command
+from tests.command import test_command
 from tests.published import support
 from tests.store.support import flip_a_bit, numbers, values
 

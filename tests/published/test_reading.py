@@ -9,7 +9,7 @@ from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
 from tests import support as shared
-from tests import test_command
+from tests.command import test_command
 from tests.published import support
 from tests.store.support import TESTDATA, contents, numbers, values
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from absl.testing import absltest
 
 import dataset_serialization as ds
-from tests import test_command
+from tests.command import test_command
 from tests.published import support
 from tests.store.support import numbers, values
 

@@ -3,6 +3,7 @@
 import inspect
 import json
 import pickle
+import sys
 import types
 from unittest import mock
 
@@ -14,6 +15,10 @@ from dataset_serialization import _pickling
 from testdata import make_blobs, make_release_2
 from tests import support
 from tests.support import TESTDATA
+from tests.values import test_type_specs
+
+# The frozen blobs name a spec's class by the module that held it when they were written.
+sys.modules["tests.test_type_specs"] = test_type_specs
 
 WRITERS = ("tensorflow-2.14.1", "tensorflow-2.22.0")
 WRITERS_OF_2 = ("tensorflow-2.14.1", "tensorflow-2.22.1")

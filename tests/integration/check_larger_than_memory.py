@@ -1,6 +1,6 @@
 """Saves a generator of 6 GiB and reads it back fully shuffled, in processes that may not hold a third of it.
 
-Then each zip program that is installed reads the file: `python -m tests.check_larger_than_memory [GIB]`.
+Then each zip program that is installed reads the file: `python -m tests.integration.check_larger_than_memory [GIB]`.
 """
 
 import concurrent.futures

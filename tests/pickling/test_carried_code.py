@@ -15,7 +15,7 @@ from dataset_serialization import _pickling
 from dataset_serialization._tensorflow import callbacks
 from tests import support
 from tests.support import D, generated, values
-from tests.test_pickling import PicklingCase
+from tests.pickling.test_pickling import PicklingCase
 
 
 def mapped(dataset, function, call=tf.numpy_function):

@@ -20,7 +20,7 @@ from dataset_serialization._tensorflow import variants
 from tests import support
 from tests.fuzz.targets import with_checksums_repaired
 from tests.support import D, values
-from tests.test_round_trip import ALL
+from tests.blobs.test_round_trip import ALL
 
 TYPES = "bool", "float16", "bfloat16", "complex64", "uint64", "int8"
 
