@@ -25,7 +25,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 import dataset_serialization as ds
 from benchmarks.measuring import medians, report, resident_megabytes
-from dataset_serialization import _urls, arrays
+from dataset_serialization import arrays
+from dataset_serialization._io import urls
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._rows.form import Form
 from dataset_serialization._rows.table import Table
@@ -76,7 +77,7 @@ def encode(rows, client_id, spec):
 def drive(place, clients, rows):
     """Runs the driver of `build_store`. Returns the megabytes that it grew by, at most."""
     with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as workers:
-        location, peak, done = _urls.Location(str(place)), [resident_megabytes()], threading.Event()
+        location, peak, done = urls.Location(str(place)), [resident_megabytes()], threading.Event()
 
         def watch():
             while not done.wait(0.01):

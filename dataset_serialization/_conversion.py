@@ -4,15 +4,16 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from dataset_serialization import _files, _reader, _writer
+from dataset_serialization import _reader, _writer
 from dataset_serialization._container import manifest, tensors, zip_writer
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._graph.write.recording import plain_rows, planning
+from dataset_serialization._io import file_io
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._tensorflow import runtime
 
 
-def converted(file: Any, compression: str | None) -> Iterator[_files.Buffer]:
+def converted(file: Any, compression: str | None) -> Iterator[file_io.Buffer]:
     """Takes a blob of this package as a buffer or a binary file."""
     contents = _reader.read_contents(file)
     pipeline, described = contents.pipeline, contents.manifest

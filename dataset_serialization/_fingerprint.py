@@ -4,17 +4,18 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator
 
-from dataset_serialization import _files, _inspection, _urls
+from dataset_serialization import _inspection
 from dataset_serialization._container import manifest, tensors
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._errors import parsing
 from dataset_serialization._graph.ir import graph_defs
+from dataset_serialization._io import file_io, urls
 from dataset_serialization._saved_model import file_members, saved_model
 from dataset_serialization._saved_model.tensor_members import ASSETS
 from dataset_serialization._tensorflow import protos, runtime
 
 
-def fingerprint(bytes_or_path: _files.Buffer | _files.Path, *, storage_options: _urls.StorageOptions = None) -> str:
+def fingerprint(bytes_or_path: file_io.Buffer | file_io.Path, *, storage_options: urls.StorageOptions = None) -> str:
     """Returns a SHA-256 digest, as 64 hexadecimal digits, of a blob's graph, tensors and embedded files.
 
     The compression, the metadata, the attributes and the process that wrote the blob do not count. Files outside
@@ -36,7 +37,7 @@ def fingerprint(bytes_or_path: _files.Buffer | _files.Path, *, storage_options: 
         return digest_of(map(digest_of, _parts(Archive(file)))).hex()
 
 
-def digest_of(pieces: Iterable[_files.Buffer]) -> bytes:
+def digest_of(pieces: Iterable[file_io.Buffer]) -> bytes:
     """Returns the SHA-256 digest of the pieces, joined end to end."""
     digest = hashlib.sha256()
     for piece in pieces:
@@ -44,7 +45,7 @@ def digest_of(pieces: Iterable[_files.Buffer]) -> bytes:
     return digest.digest()
 
 
-def _parts(archive: Archive) -> Iterator[Iterable[_files.Buffer]]:
+def _parts(archive: Archive) -> Iterator[Iterable[file_io.Buffer]]:
     """Yields each part of the blob that counts for the fingerprint, as a series of chunks."""
     data = archive.read(saved_model.NAME, graph_defs.MAX_MESSAGE_BYTES)
     with parsing("the blob's graph"):

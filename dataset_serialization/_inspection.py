@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from dataset_serialization import _files, _presentation, _reader, _urls
+from dataset_serialization import _presentation, _reader
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._errors import parsing
 from dataset_serialization._graph.analysis import arguments
@@ -16,6 +16,7 @@ from dataset_serialization._graph.ir import stage_table
 from dataset_serialization._graph.ir.pipeline import Node, Pipeline, topological_order
 from dataset_serialization._graph.read import grants
 from dataset_serialization._graph.read.audit import Audit, is_remote
+from dataset_serialization._io import file_io, urls
 from dataset_serialization._options import NETWORK
 from dataset_serialization._saved_model import saved_model
 from dataset_serialization._tensorflow import runtime
@@ -100,7 +101,7 @@ class DatasetInfo:
 
 
 def inspect_dataset(
-    bytes_or_path: _files.Buffer | _files.Path, *, storage_options: _urls.StorageOptions = None
+    bytes_or_path: file_io.Buffer | file_io.Path, *, storage_options: urls.StorageOptions = None
 ) -> DatasetInfo:
     """Describes a blob or a saved file. It runs nothing, and reads neither the tensors nor the embedded files.
 
@@ -120,7 +121,7 @@ def inspect_dataset(
 
 
 def opened(
-    bytes_or_path: _files.Buffer | _files.Path, caller: str, storage_options: _urls.StorageOptions, read_ahead: bool
+    bytes_or_path: file_io.Buffer | file_io.Path, caller: str, storage_options: urls.StorageOptions, read_ahead: bool
 ) -> contextlib.AbstractContextManager[Any]:
     """Returns a context manager that gives a buffer as it is, or opens a path as a binary file.
 
@@ -130,7 +131,7 @@ def opened(
         return contextlib.nullcontext(bytes_or_path)
     if not isinstance(bytes_or_path, (str, os.PathLike)):
         raise TypeError(f"{caller} takes a blob or a path, not a {type(bytes_or_path).__name__}.")
-    return _files.open_for_reading(_files.as_text(bytes_or_path), storage_options, read_ahead)
+    return file_io.open_for_reading(file_io.as_text(bytes_or_path), storage_options, read_ahead)
 
 
 def _inspect(file: Any) -> DatasetInfo:

@@ -6,7 +6,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from dataset_serialization import _files, _memory, _urls
 from dataset_serialization._compat import tff_blobs
 from dataset_serialization._container import manifest, notes
 from dataset_serialization._container import tensors as stored_tensors
@@ -21,6 +20,7 @@ from dataset_serialization._graph.read import binding, carried_code, compatibili
 from dataset_serialization._graph.read.audit import Audit
 from dataset_serialization._graph.read.load_options import AS_SENT, LoadOptions
 from dataset_serialization._graph.runtime import restored
+from dataset_serialization._io import file_io, memory, urls
 from dataset_serialization._options import DEFAULT_ALLOW, READ_FILES, Policy, ReadFrom, check_flag, permissions
 from dataset_serialization._saved_model import file_members, saved_model, tensor_members
 from dataset_serialization._saved_model.traits import Traits
@@ -28,11 +28,11 @@ from dataset_serialization._structure import codec, coercion
 from dataset_serialization._tensorflow import protos, runtime, specs, tensors
 
 Allow = Policy | None  # None grants all that can be granted.
-PathMap = Mapping[Any, _files.Path]
+PathMap = Mapping[Any, file_io.Path]
 
 
 def deserialize_dataset(
-    serialized_bytes: _files.Buffer,
+    serialized_bytes: file_io.Buffer,
     *,
     element_spec: Any = None,
     allow: Iterable[str] = DEFAULT_ALLOW,
@@ -80,7 +80,7 @@ def deserialize_dataset(
 
 
 def load_dataset(
-    path: _files.Path,
+    path: file_io.Path,
     *,
     element_spec: Any = None,
     allow: Iterable[str] = DEFAULT_ALLOW,
@@ -91,7 +91,7 @@ def load_dataset(
     path_map: PathMap | None = None,
     mmap: bool = False,
     verify: bool = True,
-    storage_options: _urls.StorageOptions = None,
+    storage_options: urls.StorageOptions = None,
 ) -> tf.data.Dataset:
     """Returns the dataset in a file or at a URL, with the options of `deserialize_dataset`.
 
@@ -113,9 +113,9 @@ def load_dataset(
     check_flag("mmap", mmap)
     check_flag("verify", verify)
     if mmap:
-        _check_can_map(_files.as_text(path))
-    with _files.open_for_reading(_files.as_text(path), storage_options) as file:
-        source = _memory.contents_of(file) if mmap else file
+        _check_can_map(file_io.as_text(path))
+    with file_io.open_for_reading(file_io.as_text(path), storage_options) as file:
+        source = memory.contents_of(file) if mmap else file
         return read_dataset(
             source,
             element_spec=element_spec,
@@ -133,7 +133,7 @@ def _with_new_folders(policy: Policy, rules: path_maps.Rules) -> Policy:
 
 
 def _check_can_map(path: str) -> None:
-    if _urls.is_url(path):
+    if urls.is_url(path):
         raise ValueError("A URL cannot be mapped. Copy the blob to a local disk and give its path, or leave out mmap.")
     with tf.init_scope():
         if not tf.executing_eagerly():

@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 from typing_extensions import Unpack
 
-from dataset_serialization import _files, _urls
 from dataset_serialization._container import limits, manifest, notes, zip_writer
 from dataset_serialization._errors import SerializationError, SizeLimitError
 from dataset_serialization._graph import nested_graphs
@@ -23,6 +22,7 @@ from dataset_serialization._graph.runtime import evaluation
 from dataset_serialization._graph.write.capture import from_stages, resources
 from dataset_serialization._graph.write.passes import carried_code, cycle_lengths, files, resource_copies, seeds
 from dataset_serialization._graph.write.recording import obstacles, plain_rows, planning, recorder
+from dataset_serialization._io import file_io, urls
 from dataset_serialization._options import (
     DEFAULT_MAX_BYTES,
     LaterKeywords,
@@ -52,7 +52,7 @@ class Blob:
     """
 
     manifest: manifest.Manifest
-    chunks: Iterator[_files.Buffer]
+    chunks: Iterator[file_io.Buffer]
     recorded_counts: Sequence[int] = ()
     code: bytes = b""
 
@@ -92,10 +92,10 @@ def serialize_dataset(
 @shows_writer_options(before="metadata")
 def save_dataset(
     dataset: tf.data.Dataset,
-    path: _files.Path,
+    path: file_io.Path,
     *,
     metadata: Mapping[str, Any] | None = None,
-    storage_options: _urls.StorageOptions = None,
+    storage_options: urls.StorageOptions = None,
     **options: Unpack[WriterKeywords],
 ) -> None:
     """Streams the bytes of `serialize_dataset` to a file or a URL, and takes the same options.
@@ -111,7 +111,7 @@ def save_dataset(
     """
     checked = WriterOptions(**options)
     datasets.check_is_dataset(dataset)
-    with contextlib.closing(_files.Replacement(path, storage_options)) as replacement:
+    with contextlib.closing(file_io.Replacement(path, storage_options)) as replacement:
         replacement.check_writable()  # Before a generator is spent.
         replacement.write(write_blob(dataset, checked, metadata, replacement.new_spool).chunks)
 
@@ -247,7 +247,7 @@ def _on_host(members: Iterator[zip_writer.Member], pipeline: Pipeline) -> Iterat
     yield from members if tf.executing_eagerly() else runtime.each_on_host(members)
 
 
-def _within_limit(chunks: Iterator[_files.Buffer], options: WriterOptions) -> Iterator[_files.Buffer]:
+def _within_limit(chunks: Iterator[file_io.Buffer], options: WriterOptions) -> Iterator[file_io.Buffer]:
     size, limit = 0, options.max_serialized_size_bytes
     for chunk in chunks:
         size += len(chunk)

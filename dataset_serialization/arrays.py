@@ -2,8 +2,8 @@
 
 import os as _os
 
-from dataset_serialization import _files, _urls
 from dataset_serialization._container import rows as _blob_rows
+from dataset_serialization._io import file_io, urls
 from dataset_serialization._rows.rows import Ragged, Rows, Sparse
 from dataset_serialization._store import opening as _opening
 from dataset_serialization._store.array_store import ArrayStore
@@ -12,7 +12,7 @@ from dataset_serialization._store.selection import Selection as _Selection
 __all__ = ["ArrayStore", "Ragged", "Rows", "Sparse", "load_arrays", "open_store"]
 
 
-def load_arrays(bytes_or_path: _files.Buffer | _files.Path, *, verify: bool = True) -> Rows:
+def load_arrays(bytes_or_path: file_io.Buffer | file_io.Path, *, verify: bool = True) -> Rows:
     """Returns the elements of a blob or a local file, by number. A file is mapped, not copied, unless it is compressed.
 
     Args:
@@ -33,10 +33,10 @@ def load_arrays(bytes_or_path: _files.Buffer | _files.Path, *, verify: bool = Tr
         return _blob_rows.of_bytes(bytes(bytes_or_path), verify)
     if not isinstance(bytes_or_path, (str, _os.PathLike)):
         raise TypeError(f"load_arrays takes a blob or a path, not a {type(bytes_or_path).__name__}.")
-    return _blob_rows.of_file(_files.as_text(bytes_or_path), verify)
+    return _blob_rows.of_file(file_io.as_text(bytes_or_path), verify)
 
 
-def open_store(path_or_url: _files.Path, *, storage_options: _urls.StorageOptions = None) -> ArrayStore:
+def open_store(path_or_url: file_io.Path, *, storage_options: urls.StorageOptions = None) -> ArrayStore:
     """Returns a read-only mapping from a store's ids to their `Rows`.
 
     A URL or a folder is a published store, and `storage_options` goes to fsspec.

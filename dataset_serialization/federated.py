@@ -10,8 +10,9 @@ from concurrent.futures import Executor as _Executor
 import tensorflow as _tf
 from typing_extensions import Unpack as _Unpack
 
-from dataset_serialization import _files, _options
+from dataset_serialization import _options
 from dataset_serialization._federated import sequences as _sequences
+from dataset_serialization._io import file_io
 from dataset_serialization._store.datasets.building import build_store as _build_store
 from dataset_serialization._store.datasets.view import ClientView as _ClientView
 
@@ -96,7 +97,7 @@ def as_client_data(store: _ClientView) -> _typing.Any:
 @_options.shows_writer_options(record="all")
 def save_client_data(
     client_data: _typing.Any,
-    path: _files.Path,
+    path: file_io.Path,
     *,
     executor: _Executor | None = None,
     resume: bool = False,

@@ -8,7 +8,8 @@ import json as _json
 import typing as _typing
 from collections import abc as _abc
 
-from dataset_serialization import _errors, _files, _options
+from dataset_serialization import _errors, _options
+from dataset_serialization._io import file_io
 from dataset_serialization._json import reader as _reader
 from dataset_serialization._json import side_files as _side_files
 from dataset_serialization._json import writer as _writer
@@ -59,7 +60,7 @@ def from_json(
 
 
 def save_json(
-    value: _typing.Any, path: _files.Path, *, max_inline_bytes: int | None = 2**20, **dataset_options: _typing.Any
+    value: _typing.Any, path: file_io.Path, *, max_inline_bytes: int | None = 2**20, **dataset_options: _typing.Any
 ) -> None:
     """Writes `value` to a file, atomically, and then removes the side files of the document that it replaced.
 
@@ -74,15 +75,15 @@ def save_json(
     """
     options = _options.WriterOptions(**dataset_options)
     _options.check_limit("max_inline_bytes", max_inline_bytes)
-    files = _side_files.SideFiles(_files.as_text(path))
+    files = _side_files.SideFiles(file_io.as_text(path))
     with files.replacing():
         document = _writer.write(value, options, None if max_inline_bytes is None else files, max_inline_bytes or 0)
         text = _json.dumps(document, allow_nan=False)
-        _files.write_atomically(path, [text.encode("ascii"), b"\n"], sync=files.must_sync)
+        file_io.write_atomically(path, [text.encode("ascii"), b"\n"], sync=files.must_sync)
 
 
 def load_json(
-    path: _files.Path, *, allow: _abc.Iterable[str] = _options.DEFAULT_ALLOW, read_from: _options.ReadFrom = ()
+    path: file_io.Path, *, allow: _abc.Iterable[str] = _options.DEFAULT_ALLOW, read_from: _options.ReadFrom = ()
 ) -> _typing.Any:
     """Returns the value in a file that `save_json` or turbo-broccoli wrote.
 
@@ -94,7 +95,7 @@ def load_json(
         >>> state["round"], state["weights"].numpy().tolist()
         (3, [1.0, 1.0])
     """
-    path, policy = _files.as_text(path), _options.permissions(allow, read_from)
+    path, policy = file_io.as_text(path), _options.permissions(allow, read_from)
     text = _side_files.read(path)
     while True:
         try:

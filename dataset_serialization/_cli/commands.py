@@ -10,11 +10,12 @@ from typing import Any
 import rich.console
 import tensorflow as tf
 
-from dataset_serialization import _conversion, _files, _inspection, _memory, _presentation, _reader, _urls, _writer
+from dataset_serialization import _conversion, _inspection, _presentation, _reader, _writer
 from dataset_serialization._cli import differences, stores
 from dataset_serialization._container import manifest, notes
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._graph.read import compatibility
+from dataset_serialization._io import file_io, memory, urls
 from dataset_serialization._options import Policy, permissions
 from dataset_serialization._text import printable
 
@@ -40,7 +41,7 @@ class Outcome:
             self.results += work()
         except Exception as error:
             self.errors.append(
-                _urls.shown(f"{path}: {error.message if isinstance(error, tf.errors.OpError) else error}")
+                urls.shown(f"{path}: {error.message if isinstance(error, tf.errors.OpError) else error}")
             )
 
 
@@ -93,7 +94,7 @@ def _head(path: str, operand: str | None = None, *, n: int, policy: Policy, clie
     elif client is not None:
         raise ValueError("This is not a store, so it has no clients.")
     else:
-        with _files.open_for_reading(path) as file:
+        with file_io.open_for_reading(path) as file:
             source = _mapped_if_local(path, file)
             mapped = source is not file and _reader.can_be_mapped(source)
             dataset = _reader.read_dataset(source, allow=policy, stand_ins=True, mapped=mapped)
@@ -105,9 +106,9 @@ def _verify(path: str, *, policy: Policy) -> list[str]:
     if stores.is_store(path):
         stores.verify(path, policy.allow, policy.read_from)
     else:
-        with _files.open_for_reading(path) as file:
+        with file_io.open_for_reading(path) as file:
             _reader.verify(_mapped_if_local(path, file), policy)
-    return [f"{printable(_urls.shown(path))}: ok"]
+    return [f"{printable(urls.shown(path))}: ok"]
 
 
 def _diff(first: str, second: str) -> list[str]:
@@ -115,10 +116,10 @@ def _diff(first: str, second: str) -> list[str]:
     are_stores = stores.is_store(first), stores.is_store(second)
     if all(are_stores):
         return list(map(printable, differences.between_stores(first, second)))
-    with _files.open_for_reading(second if are_stores[0] else first) as one:
+    with file_io.open_for_reading(second if are_stores[0] else first) as one:
         if any(are_stores):
             raise ValueError("Only one of them is a store. Give two stores, or two blobs.")
-        with _files.open_for_reading(second) as other:
+        with file_io.open_for_reading(second) as other:
             lines = differences.between_blobs(_mapped_if_local(first, one), _mapped_if_local(second, other))
     return list(map(printable, lines))
 
@@ -143,10 +144,10 @@ def _convert(
         except (tf.errors.DataLossError, tf.errors.ResourceExhaustedError) as error:
             raise ValueError(f"{error.message}. If the folder is compressed, pass --saved_compression.") from error
         return []
-    with _files.open_for_reading(source) as file:
+    with file_io.open_for_reading(source) as file:
         if manifest.NAME in Archive(file).members:
             chunks = _conversion.converted(_mapped_if_local(source, file), packing)
-            _files.write_atomically(target, chunks, overwrite=overwrite)
+            file_io.write_atomically(target, chunks, overwrite=overwrite)
         else:
             _writer.save_dataset(_reader.read_dataset(file, allow=policy), target, compression=packing)
     return []
@@ -154,12 +155,12 @@ def _convert(
 
 def _holds_something(target: str, for_store: bool) -> bool:
     """Returns whether writing to `target` would replace a file or a store. A pipe or a device is not replaced."""
-    if not _urls.is_url(target):
+    if not urls.is_url(target):
         return os.path.isfile(target) or (os.path.isdir(target) and stores.is_store(target))
     if for_store:  # Publishing itself refuses a folder that holds anything else.
         return stores.is_store(target)
     try:
-        with _files.open_for_reading(target, read_ahead=False):
+        with file_io.open_for_reading(target, read_ahead=False):
             return True
     except FileNotFoundError:
         return False
@@ -167,4 +168,4 @@ def _holds_something(target: str, for_store: bool) -> bool:
 
 def _mapped_if_local(path: str, file: Any) -> Any:
     """Maps a local file into memory, so that a blob may be larger than memory. A URL's file is returned as it is."""
-    return file if _urls.is_url(path) else _memory.contents_of(file)
+    return file if urls.is_url(path) else memory.contents_of(file)

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from dataset_serialization import _files, _inspection, _presentation, _reader
+from dataset_serialization import _inspection, _presentation, _reader
 from dataset_serialization._container import notes
 from dataset_serialization._fingerprint import digest_of
 from dataset_serialization._graph.ir import ops
@@ -22,6 +22,7 @@ from dataset_serialization._graph.ir.pipeline import (
     function_references,
     topological_order,
 )
+from dataset_serialization._io import file_io
 from dataset_serialization._saved_model import file_members, tensor_members
 from dataset_serialization._saved_model.tensor_members import ASSETS
 from dataset_serialization._saved_model.traits import Traits
@@ -254,6 +255,6 @@ def _of_constant(node: Node) -> bytes:
     if node.dtype == ops.RESOURCE:
         return b""
     encoded = tensor_members.Encoded(node.value if isinstance(node.value, tensors.Deferred) else node.tensor(), False)
-    parts: list[_files.Buffer] = [repr(encoded.entry).encode()]
+    parts: list[file_io.Buffer] = [repr(encoded.entry).encode()]
     parts += [digest_of(encoded.member(0, part).chunks()) for part in range(encoded.entry.parts)]
     return digest_of(parts)

@@ -13,8 +13,9 @@ import rich.table
 import tensorflow as tf
 from rich.text import Text
 
-from dataset_serialization import _files, _options, _presentation
+from dataset_serialization import _options, _presentation
 from dataset_serialization._container import notes
+from dataset_serialization._io import file_io
 from dataset_serialization._options import Policy
 from dataset_serialization._store import metadata, opening
 from dataset_serialization._store.datasets import conversion, labels, verification
@@ -40,7 +41,7 @@ _SHADES = ((".", "#443983"), (":", "#31688e"), ("+", "#21918c"), ("#", "#5ec962"
 is_store = opening.is_store
 
 
-def summary(path: _files.Path, by: str | None = None, policy: Policy = _DEFAULT_POLICY) -> dict[str, Any]:
+def summary(path: file_io.Path, by: str | None = None, policy: Policy = _DEFAULT_POLICY) -> dict[str, Any]:
     """Describes the store, as JSON. It reads the clients' data only to count the values of the field `by`."""
     with contextlib.closing(opening.open_source(path)) as source:
         return source.consistently(lambda: _summary(source, by, policy))
@@ -89,13 +90,13 @@ def render(summary: dict[str, Any]) -> rich.console.RenderableType:
     return rich.console.Group(table, Text(), _chart(bars)) if bars else table
 
 
-def verify(path: _files.Path, allow: Iterable[str], read_from: _options.ReadFrom = ()) -> None:
+def verify(path: file_io.Path, allow: Iterable[str], read_from: _options.ReadFrom = ()) -> None:
     """Checks every checksum and the audit, for clients and pinned rounds. The error names those that fail."""
     with contextlib.closing(opening.open_source(path)) as source:
         verification.verify(source, _options.permissions(allow, read_from))
 
 
-def client(path: _files.Path, client_id: str, policy: Policy) -> tf.data.Dataset:
+def client(path: file_io.Path, client_id: str, policy: Policy) -> tf.data.Dataset:
     """Returns a client's dataset, with a placeholder for each class of its elements that is not loaded."""
     with contextlib.closing(opening.open_source(path)) as source:
         if not source.find([client_id]):
@@ -103,7 +104,7 @@ def client(path: _files.Path, client_id: str, policy: Policy) -> tf.data.Dataset
         return Loader(policy, stand_ins=True).load(client_id, source.read(client_id))
 
 
-def convert(path: _files.Path, target: _files.Path, compression: str | None, overwrite: bool = True) -> None:
+def convert(path: file_io.Path, target: file_io.Path, compression: str | None, overwrite: bool = True) -> None:
     """Writes the store's clients and pinned rounds in today's format. With `overwrite`, `target` may be itself."""
     with contextlib.closing(opening.open_source(path)) as source:
         conversion.convert(source, target, _options.WriterOptions(None, compression=compression), overwrite)

@@ -6,10 +6,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from dataset_serialization import _memory, _urls
 from dataset_serialization._container import manifest, tensors
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._errors import CorruptDataError, SerializationError, parsing
+from dataset_serialization._io import memory, urls
 from dataset_serialization._rows import checking
 from dataset_serialization._rows import table as tables
 from dataset_serialization._rows.form import Form
@@ -46,9 +46,9 @@ class _Bytes:
 
 
 def of_file(path: str, verify: bool) -> Rows:
-    if _urls.is_url(path):
+    if urls.is_url(path):
         raise ValueError(
-            f"load_arrays maps a local file, and {_urls.shown(path)!r} is a URL. Download it, or pass its bytes."
+            f"load_arrays maps a local file, and {urls.shown(path)!r} is a URL. Download it, or pass its bytes."
         )
     archive = _mapped(path)
     return _rows(archive, _File(os.path.join(os.getcwd(), path), _digest(archive)), verify)
@@ -61,7 +61,7 @@ def of_bytes(blob: bytes, verify: bool) -> Rows:
 
 def _mapped(path: str) -> Archive:
     with open(path, "rb") as file:
-        return Archive(_memory.contents_of(file))
+        return Archive(memory.contents_of(file))
 
 
 def _digest(archive: Archive) -> str:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from dataset_serialization import _memory
 from dataset_serialization._container import zip_writer
 from dataset_serialization._container.manifest import RAW, STRINGS, TensorEntry
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._errors import CorruptDataError, parsing
-from dataset_serialization._files import Buffer
+from dataset_serialization._io import memory
+from dataset_serialization._io.file_io import Buffer
 from dataset_serialization._rows import leaves, strings
 from dataset_serialization._rows.strings import Array, Strings
 
@@ -57,7 +57,7 @@ def read(archive: Archive, index: int, entry: TensorEntry, *, share: bool, verif
         if count is not None and archive.size_of(name) != count * held.itemsize:
             raise CorruptDataError(f"The blob's member {name!r} does not have the size that the manifest gives.")
         data = archive.view(name, verify) if share else None
-        if data is None or _memory.address_of(data) % min(held.itemsize, 8):
+        if data is None or memory.address_of(data) % min(held.itemsize, 8):
             data = archive.read_aligned(name, verify)
         return data.view(held)
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from zlib_ng import zlib_ng
 
-from dataset_serialization import _memory
 from dataset_serialization._container import limits
 from dataset_serialization._container.zip_writer import DEFLATED, LOCAL_HEADER, LOCAL_SIGNATURE, STORED
 from dataset_serialization._errors import CorruptDataError, parsing
-from dataset_serialization._files import Buffer
+from dataset_serialization._io import memory
+from dataset_serialization._io.file_io import Buffer
 
 _CHUNK_BYTES = 2**19  # The checksum then finds the bytes in the processor's cache.
 _ENCRYPTED = 0x01
@@ -148,7 +148,7 @@ class Archive:
 
     def read_aligned(self, name: str, verify: bool = True) -> np.ndarray:
         """Returns a copy that TensorFlow can adopt."""
-        buffer = _memory.aligned_buffer(self.size_of(name))
+        buffer = memory.aligned_buffer(self.size_of(name))
         view, start = buffer.data, 0
         for chunk in self.chunks(name, verify):
             view[start : start + len(chunk)] = chunk
@@ -190,7 +190,7 @@ class Archive:
     def _packed(self, name: str) -> Iterator[Buffer]:
         start, size = self.start_of(name), self.members[name].compress_size
         if self._source.is_buffer and size > _CHUNK_BYTES:
-            return _memory.chunks_of(np.frombuffer(self._source.at(start, size), np.uint8), _CHUNK_BYTES)
+            return memory.chunks_of(np.frombuffer(self._source.at(start, size), np.uint8), _CHUNK_BYTES)
         return (self._source.at(start + at, min(_CHUNK_BYTES, size - at)) for at in range(0, size, _CHUNK_BYTES))
 
     def start_of(self, name: str) -> int:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 from zlib_ng import zlib_ng
 
-from dataset_serialization import _memory
 from dataset_serialization._container import limits
 from dataset_serialization._errors import SerializationError, SizeLimitError
-from dataset_serialization._files import Buffer, slices
+from dataset_serialization._io import memory
+from dataset_serialization._io.file_io import Buffer, slices
 
 STORED, DEFLATED = 0, 8
 LOCAL_HEADER = struct.Struct("<4s5H3L2H")
@@ -32,7 +32,7 @@ class Member:
 
     Attributes:
         data: a buffer, or a function that yields buffers. That is called twice if the checksum has to come first.
-        is_aligned: whether the data, unless it is deflated, starts at a multiple of `_memory.ALIGNMENT`.
+        is_aligned: whether the data, unless it is deflated, starts at a multiple of `memory.ALIGNMENT`.
         crc: the checksum, where it is known.
     """
 
@@ -53,7 +53,7 @@ def member(name: str, data: Buffer) -> Member:
 def _checksum(item: Member) -> int:
     if item.crc is not None:
         return item.crc
-    if not callable(item.data) and (spooled := _memory.spool_behind(item.data)):
+    if not callable(item.data) and (spooled := memory.spool_behind(item.data)):
         return spooled.crc
     crc = 0
     for chunk in item.chunks():
@@ -130,8 +130,8 @@ class _Writer:
         if is_aligned:
             end = self._offset + LOCAL_HEADER.size + len(name) + len(extra) + _PADDING.size
             # The first member starts where a spool's data does, so that the spool's file can become the blob.
-            zeros = -end % (_memory.ALIGNMENT if self._offset else _memory.SPOOL_START)
-            extra += _PADDING.pack(_PADDING_ID, 2 + zeros, _memory.ALIGNMENT) + bytes(zeros)
+            zeros = -end % (memory.ALIGNMENT if self._offset else memory.SPOOL_START)
+            extra += _PADDING.pack(_PADDING_ID, 2 + zeros, memory.ALIGNMENT) + bytes(zeros)
         size = _MAX_32 if large else size
         fields = (45 if large else 20, flags, self._method, 0, _FIRST_DAY, crc, size, size, len(name), len(extra))
         return LOCAL_HEADER.pack(LOCAL_SIGNATURE, *fields) + name + extra

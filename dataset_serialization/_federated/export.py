@@ -15,7 +15,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dataset_serialization import _temporary
+from dataset_serialization._io import temporary
 from dataset_serialization._progress import progress
 from dataset_serialization._store import arguments
 from dataset_serialization._store.datasets.loading import Loader
@@ -58,7 +58,7 @@ def _export(clients: Selection, loader: Loader) -> str:
     key = state.digest(), loader.allow, loader.steps
     if key not in _exports:
         with contextlib.ExitStack() as on_failure:
-            folder, remove = _temporary.new_folder(_export)  # It lasts until the process ends.
+            folder, remove = temporary.new_folder(_export)  # It lasts until the process ends.
             on_failure.callback(remove)
             path = os.path.join(folder, "graphs.sqlite")
             with contextlib.closing(Connection(pathlib.Path(path).as_uri(), path, timeout=0)) as copy:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dataset_serialization import _files
 from dataset_serialization._errors import CorruptDataError, SerializationError, SizeLimitError
+from dataset_serialization._io import file_io
 from dataset_serialization._json import assembly, nodes, payloads, side_files
 from dataset_serialization._json.nodes import Kind
 from dataset_serialization._options import Policy
@@ -190,7 +190,7 @@ class _Reader:
         if path is None:
             return payloads.from_safetensors(self._bytes(node, depth))
         try:
-            if _files.is_url(path):
+            if file_io.is_url(path):
                 return payloads.from_safetensors(side_files.read(path))
             return payloads.map_safetensors(path)
         except SerializationError:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from dataset_serialization import _files
+from dataset_serialization._io import file_io
 from dataset_serialization._json import payloads
 
 _UUID = r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
@@ -21,7 +21,7 @@ _MENTION = re.compile(rf'"id"\s*:\s*"({_UUID})"'.encode())
 
 def read(path: str) -> bytes:
     """Returns all the bytes of a local file or a URL."""
-    with _files.open_for_reading(path) as file:
+    with file_io.open_for_reading(path) as file:
         return file.read()
 
 
@@ -29,7 +29,7 @@ class SideFiles:
     """The side files of one document, during one save or one load."""
 
     def __init__(self, document: str) -> None:
-        self._is_local = not _files.is_url(document)
+        self._is_local = not file_io.is_url(document)
         # A save follows a symbolic link, so the side files lie beside the link's target.
         self._document = os.path.realpath(document) if self._is_local else document
         self._used: set[str] = set()
@@ -79,7 +79,7 @@ class SideFiles:
     def _create(self, payload: bytes) -> str:
         file_id = str(uuid.uuid4())
         self._used.add(file_id)
-        _files.write_atomically(self._path(file_id), [payload], sync=self.must_sync and bool(payload))
+        file_io.write_atomically(self._path(file_id), [payload], sync=self.must_sync and bool(payload))
         return file_id
 
     def _copy_mode(self, file_id: str) -> None:

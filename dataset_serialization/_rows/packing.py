@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dataset_serialization._errors import CorruptDataError
-from dataset_serialization._files import Buffer
+from dataset_serialization._io.file_io import Buffer
 from dataset_serialization._rows import leaves as leaf_kinds
 from dataset_serialization._rows.leaves import Leaf
 from dataset_serialization._rows.strings import Array, Strings, bytes_of

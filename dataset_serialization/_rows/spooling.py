@@ -12,8 +12,8 @@ from typing import IO
 import numpy as np
 from zlib_ng import zlib_ng
 
-from dataset_serialization import _memory
-from dataset_serialization._files import Buffer
+from dataset_serialization._io import memory
+from dataset_serialization._io.file_io import Buffer
 
 OpenFile = Callable[[], IO[bytes]]  # Returns a new, buffered, empty file, as `tempfile.TemporaryFile` does.
 
@@ -33,7 +33,7 @@ class Spooler:
         self._files: list[IO[bytes]] = []
         self._in_memory = 0
         self._shared: IO[bytes] | None = None
-        self._sorted: _memory.FileMap | None = None
+        self._sorted: memory.FileMap | None = None
         self._closer = weakref.finalize(self, _close, self._files)
 
     def new_spool(self) -> "Spool":
@@ -60,7 +60,7 @@ class Spooler:
             self._in_memory -= len(spool._pending)
             if len(self._files) < _MOST_FILES:
                 spool._file = self._new_file()
-                spool._file.seek(_memory.SPOOL_START)
+                spool._file.seek(memory.SPOOL_START)
                 spool._write(spool._pending)
             else:
                 self._shared = self._shared or self._new_file()
@@ -68,13 +68,13 @@ class Spooler:
                 self._shared.write(spool._pending)
             spool._pending = bytearray()
 
-    def _sort_shared(self) -> _memory.FileMap:
+    def _sort_shared(self) -> memory.FileMap:
         """Copies the shared file, once, so that each spool's pieces lie together, and returns a map of the copy."""
         if self._sorted is None and self._shared is not None:
             self._shared.flush()
             file = self._new_file()
             for spool in (spool for spool in self._spools if spool._pieces):
-                spool._start = file.seek(file.tell() + -file.tell() % _memory.ALIGNMENT)
+                spool._start = file.seek(file.tell() + -file.tell() % memory.ALIGNMENT)
                 file.writelines(os.pread(self._shared.fileno(), size, start) for start, size in spool._pieces)
                 file.write(spool._pending)
             self._sorted = _map(file)
@@ -82,11 +82,11 @@ class Spooler:
         return self._sorted
 
 
-def _map(file: IO[bytes]) -> _memory.FileMap:
+def _map(file: IO[bytes]) -> memory.FileMap:
     """Pads a file with the spare bytes that mapped strings need, and maps it."""
-    file.write(bytes(_memory.SPARE_BYTES))
+    file.write(bytes(memory.SPARE_BYTES))
     file.flush()
-    return _memory.FileMap.of(file)
+    return memory.FileMap.of(file)
 
 
 def _close(files: list[IO[bytes]]) -> None:
@@ -126,11 +126,11 @@ class Spool:
         """Returns all the bytes, aligned. Call it once every spool of the spooler is complete."""
         if self._file is not None:
             mapped = _map(self._file)
-            mapped.spooled = _memory.Spooled(self._file.name, self.size, self._crc)
-            return np.frombuffer(mapped, np.uint8, self.size, _memory.SPOOL_START)
+            mapped.spooled = memory.Spooled(self._file.name, self.size, self._crc)
+            return np.frombuffer(mapped, np.uint8, self.size, memory.SPOOL_START)
         if self._pieces:
             return np.frombuffer(self._spooler._sort_shared(), np.uint8, self.size, self._start)
-        buffer = _memory.aligned_buffer(self.size)
+        buffer = memory.aligned_buffer(self.size)
         buffer.data[:] = self._pending
         self._pending = bytearray()
         return buffer

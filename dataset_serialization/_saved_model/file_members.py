@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from dataset_serialization import _files, _temporary
 from dataset_serialization._container import manifest, zip_writer
 from dataset_serialization._container.manifest import FileEntry
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._errors import CorruptDataError, NotAllowedError, SerializationError, parsing, warn
 from dataset_serialization._graph.ir import path_functions, path_maps
 from dataset_serialization._graph.ir.pipeline import File, Pipeline
+from dataset_serialization._io import file_io, temporary
 from dataset_serialization._options import READ_FILES
 from dataset_serialization._saved_model.tensor_members import ASSETS
 from dataset_serialization._tensorflow import protos, tensors
@@ -46,7 +46,7 @@ def members(groups: Sequence[Sequence[File]]) -> Iterator[zip_writer.Member]:
 
 def _contents(file: File) -> Iterator[bytes]:
     size = 0
-    for chunk in _files.read_chunks(file.source):
+    for chunk in file_io.read_chunks(file.source):
         size += len(chunk)
         yield chunk
     if size != file.size:
@@ -88,7 +88,7 @@ def check_saved_datasets(archive: Archive, placed: list[tuple[FileEntry, str]]) 
 def unpack(archive: Archive, placed: list[tuple[FileEntry, str]], pipeline: Pipeline) -> None:
     """Writes the files to a folder that is removed when the last dataset or iterator that uses it is gone."""
     owner = tensors.aligned_buffer(1)
-    folder, remove = _temporary.new_folder(owner.base)
+    folder, remove = temporary.new_folder(owner.base)
     pipeline.keep_alive += [tensors.adopt(owner, tf.uint8, [1])]
     functions = list(pipeline.embedded)
     try:
@@ -114,9 +114,9 @@ def point_at(folder: str, pipeline: Pipeline) -> None:
 def warn_about_outside(sizes: Mapping[str, int | None], path_map: path_maps.Rules = ()) -> None:
     """Warns of the outside files that are missing here, or whose size is not the one that the writer saw."""
     paths = list(map(os.fsdecode, path_maps.apply(path_map, list(map(os.fsencode, sizes))))) if path_map else sizes
-    problems, found = [], _files.local_sizes(paths)
+    problems, found = [], file_io.local_sizes(paths)
     for path, size in zip(paths, sizes.values(), strict=True):
-        if found[path] is None and not _files.is_url(path):
+        if found[path] is None and not file_io.is_url(path):
             problems.append(f"{path!r} is missing")
         elif None not in (size, found[path]) and size != found[path]:
             problems.append(f"{path!r} differs: it has {found[path]} bytes, and had {size}")

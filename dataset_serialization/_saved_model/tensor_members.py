@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dataset_serialization import _memory
 from dataset_serialization._container import manifest, zip_writer
 from dataset_serialization._container import tensors as stored_tensors
 from dataset_serialization._container.manifest import PROTO, RAW, STRINGS, TensorEntry
@@ -17,6 +16,7 @@ from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._errors import SerializationError, parsing
 from dataset_serialization._graph.ir import arrays, graph_defs, ops
 from dataset_serialization._graph.ir.pipeline import Node, constant, make
+from dataset_serialization._io import memory
 from dataset_serialization._rows import spooling, strings
 from dataset_serialization._rows.strings import Strings
 from dataset_serialization._tensorflow import protos, runtime, tensors
@@ -160,7 +160,7 @@ def why_not_mappable(archive: Archive, described: manifest.Manifest) -> str | No
         return "is in version 1 of the format" if described.format_version else "is one of TensorFlow Federated"
     if any(archive.members[name].compress_type != zip_writer.STORED for name in (manifest.NAME, *members)):
         return "is compressed"
-    if any(member.file_size and archive.start_of(name) % _memory.ALIGNMENT for name, member in members.items()):
+    if any(member.file_size and archive.start_of(name) % memory.ALIGNMENT for name, member in members.items()):
         return "was zipped again by another program, so its tensors are not aligned"
     return None
 

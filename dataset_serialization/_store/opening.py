@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from dataset_serialization import _files, _urls
+from dataset_serialization._io import file_io, urls
 from dataset_serialization._store.published.folder import ROOT, Folder
 from dataset_serialization._store.published.store import PublishedStore
 from dataset_serialization._store.source import ClientSource
@@ -15,18 +15,18 @@ from dataset_serialization._store.sqlite.store import SqliteStore
 
 def names_a_folder(name: str) -> bool:
     """Whether a store with this name is a published one."""
-    return _urls.is_url(name) or name.endswith(("/", os.sep)) or os.path.isdir(name)
+    return urls.is_url(name) or name.endswith(("/", os.sep)) or os.path.isdir(name)
 
 
-def is_store(path: _files.Path) -> bool:
+def is_store(path: file_io.Path) -> bool:
     """True also for a damaged one, so that an error about it comes from the store."""
-    name = _files.as_text(path)
+    name = file_io.as_text(path)
     if not names_a_folder(name):
         return database.is_sqlite_file(name)
     try:
-        location = _urls.Location(name)
+        location = urls.Location(name)
     except (ImportError, ValueError):  # TensorFlow may still have a file system for it.
-        return _files.size_of(f"{name.rstrip('/')}/{ROOT}") is not None
+        return file_io.size_of(f"{name.rstrip('/')}/{ROOT}") is not None
     try:
         return Folder(location).root_bytes() is not None
     except PermissionError:  # Also for a name that does not exist, from a server that hides its names.
@@ -34,18 +34,18 @@ def is_store(path: _files.Path) -> bool:
 
 
 def open_source(
-    path: _files.Path,
+    path: file_io.Path,
     mode: str = "r",
     timeout: float = database.DEFAULT_TIMEOUT,
-    storage_options: _urls.StorageOptions = None,
+    storage_options: urls.StorageOptions = None,
 ) -> ClientSource:
-    name = _files.as_text(path)
+    name = file_io.as_text(path)
     if not names_a_folder(name):
         return SqliteStore(path, writable=mode != "r", create=mode != "r", timeout=timeout)
-    location = _urls.Location(name, storage_options)
+    location = urls.Location(name, storage_options)
     if mode == "r":
         return PublishedStore(location)
-    if not _urls.is_url(name) and not os.path.exists(os.path.join(name, ROOT)):
+    if not urls.is_url(name) and not os.path.exists(os.path.join(name, ROOT)):
         raise IsADirectoryError(errno.EISDIR, "A store that can be changed is a file, and the path is a folder", name)
     raise _read_only(location.shown)
 
@@ -53,7 +53,7 @@ def open_source(
 def reopen(state: Mapping[str, Any]) -> ClientSource:
     """Takes what `ClientSource.state` returned. It neither creates nor empties a store."""
     if "url" in state:
-        return PublishedStore(_urls.Location(state["url"], state["storage_options"]), state["root"])
+        return PublishedStore(urls.Location(state["url"], state["storage_options"]), state["root"])
     return SqliteStore(state["path"], writable=state["writable"], timeout=state["timeout"])
 
 

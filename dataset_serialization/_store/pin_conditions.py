@@ -12,8 +12,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dataset_serialization import _files
 from dataset_serialization._errors import SerializationError, parsing
+from dataset_serialization._io import file_io
 from dataset_serialization._store import stored
 from dataset_serialization._store.stored import Facts, Stored
 
@@ -128,6 +128,6 @@ def _digest_once_settled(path: str) -> Digest:
 def _sha256(path: str, identity: tuple[int, ...]) -> str:
     """Returns the file's SHA-256 in hex. `identity` only tells the cache one state of the file from another."""
     digest = hashlib.sha256()
-    for chunk in _files.read_chunks(path):
+    for chunk in file_io.read_chunks(path):
         digest.update(chunk)
     return digest.hexdigest()

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from zlib_ng import zlib_ng
 
-from dataset_serialization import _files, _memory
 from dataset_serialization._container import limits, zip_writer
 from dataset_serialization._errors import CorruptDataError, parsing
-from dataset_serialization._files import Buffer
+from dataset_serialization._io import file_io, memory
+from dataset_serialization._io.file_io import Buffer
 
 # The values of `kind` in a graph's header.
 ROWS, PIPELINE, PREPROCESSING, SPLIT, CONDITIONS = "rows", "pipeline", "preprocessing", "split", "conditions"
@@ -96,8 +96,8 @@ def _laid_out(parts: Iterable[Iterable[Buffer]], header: Any) -> Iterator[Buffer
     """Yields the parts, each aligned, and then the index that holds the header and their sizes."""
     sizes, position = [], 0
     for part in parts:
-        yield bytes(-position % _memory.ALIGNMENT)
-        start = position = position + -position % _memory.ALIGNMENT
+        yield bytes(-position % memory.ALIGNMENT)
+        start = position = position + -position % memory.ALIGNMENT
         for piece in part:
             position += len(piece)
             yield piece
@@ -109,7 +109,7 @@ def _laid_out(parts: Iterable[Iterable[Buffer]], header: Any) -> Iterator[Buffer
 def _deflated(pieces: Iterator[Buffer]) -> Iterator[bytes]:
     """Yields the pieces compressed, and then their original size and the mark of compressed data."""
     packed_size = size = 0
-    for chunk in (chunk for piece in pieces for chunk in _files.slices(piece)):
+    for chunk in (chunk for piece in pieces for chunk in file_io.slices(piece)):
         size += len(chunk)
         packed = zip_writer.deflated(chunk, size, packed_size)
         packed_size += len(packed)
@@ -135,7 +135,7 @@ def unpack(graph: bytes, data: Buffer) -> tuple[Any, list[memoryview]]:
         header, *sizes = json.loads(str(body[-index_size:], "ascii"))
         parts, position = [], 0
         for size in sizes:
-            start = position + -position % _memory.ALIGNMENT
+            start = position + -position % memory.ALIGNMENT
             position = start + size
             parts.append(body[start:position])
         if position != len(body) - index_size or min(sizes, default=0) < 0:
@@ -147,11 +147,11 @@ def _inflated(body: memoryview) -> memoryview:
     """Expands compressed data, within the limit on how far it may grow."""
     packed, size = body[:-8], int.from_bytes(body[-8:], "little")
     limits.check("bytes once expanded", size, limits.max_expanded_bytes(len(packed)))
-    buffer, position = _memory.aligned_buffer(size).data, 0
+    buffer, position = memory.aligned_buffer(size).data, 0
     inflater = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS)
-    for chunk in _files.slices(packed):
+    for chunk in file_io.slices(packed):
         rest: Buffer = chunk
-        while not inflater.eof and (piece := inflater.decompress(rest, _files.CHUNK_BYTES)):
+        while not inflater.eof and (piece := inflater.decompress(rest, file_io.CHUNK_BYTES)):
             buffer[position : position + len(piece)] = piece
             position, rest = position + len(piece), inflater.unconsumed_tail
     if position != size:

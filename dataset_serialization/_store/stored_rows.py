@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dataset_serialization._errors import parsing
-from dataset_serialization._files import CHUNK_BYTES, Buffer
+from dataset_serialization._io.file_io import CHUNK_BYTES, Buffer
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._rows import leaves as leaf_kinds
 from dataset_serialization._rows.leaves import Leaf

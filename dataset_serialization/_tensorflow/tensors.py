@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dataset_serialization import _memory
+from dataset_serialization._io import memory
 from dataset_serialization._tensorflow import protos
 
 _SHARED = {tf.float32, tf.float64, tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint16, tf.uint32, tf.uint64}
@@ -57,7 +57,7 @@ class _Writable:
 
     def __init__(self, array: np.ndarray) -> None:
         self._owner = array
-        self.__array_interface__ = {**array.__array_interface__, "data": (_memory.address_of(array), False)}
+        self.__array_interface__ = {**array.__array_interface__, "data": (memory.address_of(array), False)}
 
 
 def adopt(buffer: np.ndarray, dtype: tf.DType, shape: Sequence[int]) -> tf.Tensor:
@@ -71,7 +71,7 @@ def adopt(buffer: np.ndarray, dtype: tf.DType, shape: Sequence[int]) -> tf.Tenso
     return tf.bitcast(share(buffer.reshape([*shape, dtype.size] if dtype.size > 1 else shape)), dtype)
 
 
-aligned_buffer = _memory.aligned_buffer
+aligned_buffer = memory.aligned_buffer
 
 
 def string_sizes(tensor: tf.Tensor) -> np.ndarray:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
-from dataset_serialization import _files
+from dataset_serialization._io import file_io
 from tests import support
 from tests.store.processes import Child
 from tests.support import D, values
@@ -102,7 +102,7 @@ class SavingTest(support.TestCase):
 
     def test_tensor_is_streamed_without_a_copy(self):
         tensor = tf.range(50_000)
-        with mock.patch.object(_files.Replacement, "write") as write:
+        with mock.patch.object(file_io.Replacement, "write") as write:
             ds.save_dataset(D.from_tensors(tensor), "unused")
         chunks = [np.frombuffer(chunk, np.uint8) for chunk in write.call_args.args[0]]
         self.assertTrue(any(np.shares_memory(chunk, np.asarray(tensor)) for chunk in chunks))

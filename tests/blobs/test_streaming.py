@@ -16,7 +16,7 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
-from dataset_serialization import _files, _temporary
+from dataset_serialization._io import file_io, temporary
 from dataset_serialization._rows import spooling
 from tests import support
 from tests.store.processes import Child
@@ -86,7 +86,7 @@ class StreamingTest(support.TestCase):
     def test_largest_column_is_written_once_and_not_held(self):
         rows = support.generated(lambda: (np.full(2**16, row) for row in range(200)), tf.TensorSpec([2**16], tf.int64))
         (path := self.folder() / "blob").touch(0o600)
-        with mock.patch.object(_temporary, "create_file", wraps=_temporary.create_file) as create_file:
+        with mock.patch.object(temporary, "create_file", wraps=temporary.create_file) as create_file:
             tracemalloc.start()
             with self.assertWarns(ds.RecordedStageWarning):
                 ds.save_dataset(rows.batch(2), path)
@@ -121,7 +121,7 @@ class StreamingTest(support.TestCase):
             with contextlib.suppress(Interrupt):
                 sys.setprofile(profile)
                 try:
-                    _files.write_atomically(path, [b"n", b"ew"], sync=False)
+                    file_io.write_atomically(path, [b"n", b"ew"], sync=False)
                 finally:
                     sys.setprofile(None)
             self.assertEqual(os.listdir(path.parent), ["blob"], moment)
@@ -154,8 +154,8 @@ class LitterTest(support.TestCase):
         with self.assertRaisesRegex(AssertionError, f"status {-signal.SIGKILL}"):
             Child(die_while_saving_and_reading, folder / "other", blob, str(scratch)).result()
         self.assertLen(litter := [*folder.iterdir(), *scratch.iterdir()], 2)
-        self.enter_context(mock.patch.object(_temporary, "_SWEEP_COST_RATIO", 0))
-        with contextlib.closing(_files.Replacement(folder / "live")) as live, live.new_spool():
+        self.enter_context(mock.patch.object(temporary, "_SWEEP_COST_RATIO", 0))
+        with contextlib.closing(file_io.Replacement(folder / "live")) as live, live.new_spool():
             with mock.patch.object(tempfile, "tempdir", str(scratch)):
                 ds.save_dataset(ds.deserialize_dataset(blob), folder / "blob")
             self.assertEmpty([path for path in litter if path.exists()])

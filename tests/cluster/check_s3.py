@@ -13,10 +13,11 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 import dataset_serialization as ds
-from dataset_serialization import _urls, arrays
+from dataset_serialization import arrays
+from dataset_serialization._io import urls
 from dataset_serialization._store.published import election
-from tests.command import test_command
 from tests.cluster import support
+from tests.command import test_command
 from tests.store.support import contents, noise, numbers, values
 
 
@@ -86,7 +87,7 @@ class StoreTest(support.ClusterTestCase):
 
     def test_a_blob_that_another_process_adds_after_a_listing_is_found(self):
         ds.save_dataset(numbers(1), f"{self.url}/first", **self.reach)
-        _urls.Location(self.url, **self.reach).call(lambda s3: s3.ls(self.url))
+        urls.Location(self.url, **self.reach).call(lambda s3: s3.ls(self.url))
         other = fsspec.filesystem("s3", **self.reach["storage_options"], skip_instance_cache=True)
         for name in "first", "second":
             other.pipe_file(f"{self.url}/{name}", ds.serialize_dataset(numbers(2, 3)))

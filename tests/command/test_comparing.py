@@ -9,9 +9,9 @@ from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
 from tests import pipelines, support
+from tests.command.test_command import TFF_BLOB, run
 from tests.pipelines import write_text
 from tests.support import D
-from tests.command.test_command import TFF_BLOB, run
 
 
 def pipeline(last=0, scale=2, seed=1, word="a", value=1, size=4):

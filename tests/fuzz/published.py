@@ -8,7 +8,7 @@ import zlib
 from unittest import mock
 
 import dataset_serialization as ds
-from dataset_serialization import _urls
+from dataset_serialization._io import urls
 from dataset_serialization._store import stored
 from dataset_serialization._store.published import commit, folder, pages, root, shards
 from dataset_serialization._store.published.pins import PinRecords
@@ -24,7 +24,7 @@ class _Index:
     def __init__(self):
         graph = stored.make_graph({"kind": stored.SPLIT})
         with tempfile.TemporaryDirectory() as path, mock.patch.object(pages, "_MOST_IDS", 2):
-            place = folder.Folder(_urls.Location(path))
+            place = folder.Folder(urls.Location(path))
             writer = shards.ShardWriter(place, None)
             for name in IDS:
                 writer.add(name, stored.Stored(graph, name.encode() * 3, stored.Facts(1)))
@@ -55,7 +55,7 @@ class _Index:
 
         read_sound = PublishedStore._read_index
         kind = type("Changed", (PublishedStore,), {"_read_index": read_index})
-        store = kind(_urls.Location(str(_SCRATCH)), version)
+        store = kind(urls.Location(str(_SCRATCH)), version)
         store.folder._range, store.folder.root_bytes = read_range, lambda: version
         store.folder.size_of = lambda name: len(read_range(name, 0, None))
         return store

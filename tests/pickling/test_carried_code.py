@@ -14,8 +14,8 @@ import dataset_serialization as ds
 from dataset_serialization import _pickling
 from dataset_serialization._tensorflow import callbacks
 from tests import support
-from tests.support import D, generated, values
 from tests.pickling.test_pickling import PicklingCase
+from tests.support import D, generated, values
 
 
 def mapped(dataset, function, call=tf.numpy_function):

@@ -11,7 +11,8 @@ import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
 import dataset_serialization as ds
-from dataset_serialization import _urls, arrays
+from dataset_serialization import arrays
+from dataset_serialization._io import urls
 from tests.store import support
 
 
@@ -104,7 +105,7 @@ class PublishedTestCase(support.StoreTestCase):
 
     def setUp(self):
         super().setUp()
-        self.enter_context(mock.patch.object(_urls, "RETRY_SECONDS", (0,) * len(_urls.RETRY_SECONDS)))
+        self.enter_context(mock.patch.object(urls, "RETRY_SECONDS", (0,) * len(urls.RETRY_SECONDS)))
         self.place = self.folder / "published"
         self.url = f"watched://{self.place}"
 

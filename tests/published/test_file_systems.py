@@ -12,7 +12,8 @@ import fsspec
 from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
-from dataset_serialization import _urls, arrays
+from dataset_serialization import arrays
+from dataset_serialization._io import urls
 from dataset_serialization._store.published.ledger import Ledger
 from tests.published import support
 from tests.published.servers import ConditionalBucket, Server
@@ -90,7 +91,7 @@ class FileSystemsTest(support.PublishedTestCase):
         self.enter_context(mock.patch.dict(fsspec.config.conf, s3={"config_kwargs": configured}))
         self.enter_context(mock.patch.object(fsspec, "get_filesystem_class", return_value=ConditionalBucket))
         connect = self.enter_context(mock.patch.object(fsspec.core, "url_to_fs", return_value=(Server(), "place")))
-        _urls.Location("s3://place", given)
+        urls.Location("s3://place", given)
         expected = {"max_pool_connections": 64, **given.get("config_kwargs", configured)}
         connect.assert_called_once_with("s3://place", config_kwargs=expected)
 

@@ -11,7 +11,7 @@ from unittest import mock
 from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
-from dataset_serialization import _urls
+from dataset_serialization._io import urls
 from dataset_serialization._store.published import election
 from dataset_serialization._store.published.folder import Folder
 from dataset_serialization._store.published.store import PublishedStore
@@ -75,7 +75,7 @@ class RivalsTest(support.PublishedTestCase):
             return []
         try:
             if version not in self.needs:
-                self.needs[version] = PublishedStore(_urls.Location("disk://place"), version).file_names()
+                self.needs[version] = PublishedStore(urls.Location("disk://place"), version).file_names()
         except ds.CorruptDataError as error:
             return [error]
         return [name for name in self.needs[version] if f"place/{name}" not in Server.files]

@@ -13,14 +13,15 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
-from dataset_serialization import _files, _pickling
+from dataset_serialization import _pickling
 from dataset_serialization._container.zip_reader import Archive
+from dataset_serialization._io import file_io
 from dataset_serialization._saved_model import tensor_members
 from dataset_serialization._tensorflow import variants
 from tests import support
+from tests.blobs.test_round_trip import ALL
 from tests.fuzz.targets import with_checksums_repaired
 from tests.support import D, values
-from tests.blobs.test_round_trip import ALL
 
 TYPES = "bool", "float16", "bfloat16", "complex64", "uint64", "int8"
 
@@ -188,7 +189,7 @@ class RefusalTest(MappingCase):
             name = f"assets/tensors/{index}.0"
             damaged, place = bytearray(blob), archive.start_of(name) + 8 * draw.randrange(archive.size_of(name) // 8)
             struct.pack_into("<q", damaged, place, draw.choice([-1, 2**40, -(2**63), 2**63 - 1]))
-            _files.write_atomically(path, [with_checksums_repaired(bytes(damaged))], sync=False)
+            file_io.write_atomically(path, [with_checksums_repaired(bytes(damaged))], sync=False)
             for options in ({}, {"verify": False}, {"mmap": True}):
                 self.assertRaises(ds.CorruptDataError, ds.load_dataset, path, **options)
             with self.assertRaises(tf.errors.InvalidArgumentError, msg=name):

@@ -19,7 +19,7 @@ from dataset_serialization import (
     SerializationError,
     SizeLimitError,
 )
-from dataset_serialization._files import CHUNK_BYTES
+from dataset_serialization._io.file_io import CHUNK_BYTES
 from tests.store.support import AWKWARD_IDS, StoreTestCase, contents, flip_a_bit, noise, numbers, sql, values
 
 D = tf.data.Dataset

@@ -11,15 +11,9 @@ import numpy as np
 import tensorflow as tf
 from absl.testing import absltest, parameterized
 
-from dataset_serialization import (
-    ClientStore,
-    CorruptDataError,
-    NotAllowedError,
-    SerializationError,
-    _files,
-    publish_store,
-)
+from dataset_serialization import ClientStore, CorruptDataError, NotAllowedError, SerializationError, publish_store
 from dataset_serialization._cli import stores
+from dataset_serialization._io import file_io
 from dataset_serialization._store import pin_conditions, sampling
 from dataset_serialization._store.datasets import seeding, templates
 from dataset_serialization._store.sqlite.store import SqliteStore
@@ -279,7 +273,7 @@ class OutsideFilesTest(StoreTestCase):
 
     def test_a_file_is_hashed_again_only_when_its_size_or_time_differs(self):
         self.store.update(a=self.from_lines(), b=self.from_lines().take(1))
-        with mock.patch.object(_files, "read_chunks", wraps=_files.read_chunks) as read:
+        with mock.patch.object(file_io, "read_chunks", wraps=file_io.read_chunks) as read:
             self.store.pin_round(1, ["a", "b"])
             self.store.pin_round(2, ["b"])
             pin_conditions._sha256.cache_clear()  # As in another process.
@@ -349,7 +343,7 @@ class OutsideFilesTest(StoreTestCase):
         writer["a"] = self.from_lines()
         writer.pin_round(1, ["a"])  # The dataset is this caller's own.
         self.lines.write_text("3\n4\n")
-        with mock.patch.object(_files, "read_chunks") as read:
+        with mock.patch.object(file_io, "read_chunks") as read:
             self.assertRaisesRegex(NotAllowedError, "'a'.*read_from", stranger.pin_round, 2, ["a"])
             self.assertRaisesRegex(NotAllowedError, "'a'.*read_from", stranger.round, 1)
         read.assert_not_called()

@@ -19,8 +19,9 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
-from dataset_serialization import ClientStore, _files, _options
+from dataset_serialization import ClientStore, _options
 from dataset_serialization._cli import stores
+from dataset_serialization._io import file_io
 from dataset_serialization._store.datasets import conversion
 from dataset_serialization._store.sqlite import locks, log, session
 from dataset_serialization._store.sqlite.connection import Connection
@@ -403,8 +404,8 @@ class ConvertTest(SafetyTestCase):
         self.assertRaisesRegex(FileExistsError, "--overwrite", self.convert, overwrite=False)
 
     def test_a_store_that_appears_meanwhile_stays(self):
-        rename = _files.rename
-        with mock.patch.object(_files, "rename", lambda *arguments: (write(self.path, "b"), rename(*arguments))):
+        rename = file_io.rename
+        with mock.patch.object(file_io, "rename", lambda *arguments: (write(self.path, "b"), rename(*arguments))):
             self.assertRaises(FileExistsError, self.convert, overwrite=False)
         self.assertEqual((ids_in(self.path), self.names()), (["b"], [self.path.name]))
 

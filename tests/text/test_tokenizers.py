@@ -15,8 +15,8 @@ import dataset_serialization as ds
 from dataset_serialization._graph.ir import ops
 from dataset_serialization._tensorflow import runtime
 from tests import pipelines, support
-from tests.support import D, one_pass
 from tests.pickling.test_pickling import PicklingCase
+from tests.support import D, one_pass
 
 LINES = ["the quick brown fox", "Jumps over the lazy dog!", "", "foxes jumped quickly"]
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "quick", "##ly", "fox", "##es", "jump", "##s", "##ed"]

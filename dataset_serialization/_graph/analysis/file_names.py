@@ -8,12 +8,12 @@ import sys
 import urllib.parse
 from collections.abc import Callable
 
-from dataset_serialization import _files
 from dataset_serialization._errors import SerializationError
 from dataset_serialization._graph.analysis import effects, string_sources
 from dataset_serialization._graph.analysis.string_sources import Strings, Tracer
 from dataset_serialization._graph.ir import ops, path_functions, path_grants, path_maps, stage_table
 from dataset_serialization._graph.ir.pipeline import Library, Node, Pipeline
+from dataset_serialization._io import file_io
 from dataset_serialization._tensorflow import tensors
 
 # Ops that open the named files and no others.
@@ -106,7 +106,7 @@ def _names(library: Library, tracer: Tracer, node: Node, source: Node) -> String
     kept = (b"", b":memory:") if node.op in stage_table.SQL else (b"",)
 
     def absolute(name: bytes) -> bytes:
-        return name if name in kept or _files.is_absolute(os.fsdecode(name)) else folder + name
+        return name if name in kept or file_io.is_absolute(os.fsdecode(name)) else folder + name
 
     return _changed(names, lambda values: list(map(absolute, values)))
 

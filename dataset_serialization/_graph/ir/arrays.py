@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dataset_serialization import _memory
+from dataset_serialization._io import memory
 from dataset_serialization._rows import leaves, strings
 from dataset_serialization._rows.leaves import Leaf
 from dataset_serialization._rows.strings import Array, Strings
@@ -93,9 +93,9 @@ def to_tensor(array: Array, dtype: tf.DType) -> tf.Tensor:
 def aligned(array: np.ndarray) -> np.ndarray:
     """Returns the array's bytes at an address that TensorFlow can use."""
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    if _memory.address_of(data) % _memory.ALIGNMENT == 0:
+    if memory.address_of(data) % memory.ALIGNMENT == 0:
         return data
-    buffer = _memory.aligned_buffer(len(data))
+    buffer = memory.aligned_buffer(len(data))
     buffer[:] = data
     return buffer
 

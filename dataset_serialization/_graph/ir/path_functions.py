@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from dataset_serialization import _files
 from dataset_serialization._graph.ir.pipeline import Library, Node, copy_function, make
+from dataset_serialization._io import file_io
 from dataset_serialization._tensorflow import protos
 
 ABSOLUTE_PATH = "absolute_path"
@@ -92,7 +92,7 @@ def _in_assets(path: tf.Tensor) -> tf.Tensor:
 
 
 def _made_absolute(path: tf.Tensor, folder: bytes = _PARAMETER) -> tf.Tensor:
-    unchanged = tf.equal(tf.strings.regex_replace(path, rf"^/|^[a-zA-Z]:[/\\]|{_files.URL_PATTERN}", ""), path)
+    unchanged = tf.equal(tf.strings.regex_replace(path, rf"^/|^[a-zA-Z]:[/\\]|{file_io.URL_PATTERN}", ""), path)
     is_relative = tf.logical_and(unchanged, tf.not_equal(path, ""))
     return tf.where(is_relative, tf.strings.join([folder, path]), path)
 

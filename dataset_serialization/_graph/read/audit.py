@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterator
 
 import tensorflow as tf
 
-from dataset_serialization import _files
 from dataset_serialization._errors import NotAllowedError
 from dataset_serialization._graph.analysis import effects, file_names
 from dataset_serialization._graph.analysis.string_sources import Tracer
 from dataset_serialization._graph.ir import ops, path_functions, stage_table
 from dataset_serialization._graph.ir.pipeline import Node, Pipeline
 from dataset_serialization._graph.read import grants
+from dataset_serialization._io import file_io
 from dataset_serialization._options import NETWORK, READ_FILES, WRITE_FILES, Policy
 from dataset_serialization._tensorflow import protos
 
@@ -218,7 +218,7 @@ def _file_read_by_attribute(definition: protos.NodeDef) -> str | None:
 
 def is_remote(path: str) -> bool:
     """Whether opening the path needs "network"."""
-    return _files.is_url(path) and not path.startswith("file://")
+    return file_io.is_url(path) and not path.startswith("file://")
 
 
 def _effects_of(definition: protos.NodeDef) -> list[str]:

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dataset_serialization import _memory
 from dataset_serialization._graph.ir import arrays, layouts, ops, row_functions, row_sources, stage_table
 from dataset_serialization._graph.ir.pipeline import Library, Node, copy_function
 from dataset_serialization._graph.runtime import mapped_arrays
+from dataset_serialization._io import memory
 from dataset_serialization._rows.strings import Strings
 from dataset_serialization._tensorflow import protos, runtime, tensors
 
-_BLOCK = _memory.SPARE_BYTES
+_BLOCK = memory.SPARE_BYTES
 _LONGEST_STRING = 2**30
 _MOST_BLOCKS = 2**31 // _BLOCK - 1  # Past 2 GiB, `SerializeTensor` aborts the process.
 _DAMAGED = "The rows are damaged: an offset or a shape does not fit the values. Load the file with verify=True."
@@ -30,8 +30,8 @@ def is_mapped(node: Node) -> bool:
         return False
     array = node.value.array
     data = array.data if isinstance(array, Strings) else array
-    mapped = _memory.map_behind(data)
-    if mapped is None or not data.size or not data.flags.c_contiguous or _memory.address_of(data) % _memory.ALIGNMENT:
+    mapped = memory.map_behind(data)
+    if mapped is None or not data.size or not data.flags.c_contiguous or memory.address_of(data) % memory.ALIGNMENT:
         return False
     if not isinstance(array, Strings):
         return True
@@ -54,7 +54,7 @@ def captures_of(node: Node) -> list[Node]:
     if value.captures is None:
         array, dtype = value.array, value.dtype
         if isinstance(array, Strings):
-            mapped: Any = _memory.map_behind(array.data)
+            mapped: Any = memory.map_behind(array.data)
             blocks = np.frombuffer(mapped, np.uint8, _in_whole_blocks(len(array.data)), mapped.position_of(array.data))
             held = [arrays.to_tensor(array.offsets, tf.int64), tensors.share(blocks.reshape(-1, _BLOCK))]
             value.captures = [*map(_variable, held), tf.constant([len(array.data), array.longest], tf.int64)]

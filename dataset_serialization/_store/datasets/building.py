@@ -14,7 +14,8 @@ from typing import Any
 import tensorflow as tf
 from typing_extensions import Unpack
 
-from dataset_serialization import _files, _options, _urls
+from dataset_serialization import _options
+from dataset_serialization._io import file_io, urls
 from dataset_serialization._progress import progress
 from dataset_serialization._store import arguments, tasks
 from dataset_serialization._store.datasets import encoding
@@ -31,7 +32,7 @@ _GROUP_SECONDS = 0.1  # About the work that a kill loses.
 
 @_options.shows_writer_options()
 def build_store(
-    path: _files.Path,
+    path: file_io.Path,
     client_ids: Iterable[str],
     dataset_fn: DatasetFn,
     *,
@@ -39,7 +40,7 @@ def build_store(
     resume: bool = False,
     max_pending: int = 64,
     published: bool = False,
-    storage_options: _urls.StorageOptions = None,
+    storage_options: urls.StorageOptions = None,
     **keywords: Unpack[_options.WriterKeywords],
 ) -> None:
     """Writes a `ClientStore` with `dataset_fn(client_id)` for each id, and shows progress on a terminal.
@@ -76,13 +77,13 @@ def build_store(
         raise TypeError(f"executor must be a concurrent.futures.Executor or None, not {executor!r}.")
     if arguments.integer(max_pending, "max_pending") < 1:
         raise ValueError(f"max_pending must be at least 1, not {max_pending}.")
-    name, total = _files.as_text(path), len(client_ids) if isinstance(client_ids, Sized) else None
+    name, total = file_io.as_text(path), len(client_ids) if isinstance(client_ids, Sized) else None
     if published:
-        location, encode = _urls.Location(name, storage_options), functools.partial(_fit_client, dataset_fn, options)
+        location, encode = urls.Location(name, storage_options), functools.partial(_fit_client, dataset_fn, options)
         with progress("Building clients", total) as advance:
             return published_building.build(location, client_ids, encode, executor, resume, max_pending, advance)
-    if _urls.is_url(name):
-        raise ValueError(f"{_urls.shown(name)!r} is not a local file. To build a store there, pass published=True.")
+    if urls.is_url(name):
+        raise ValueError(f"{urls.shown(name)!r} is not a local file. To build a store there, pass published=True.")
     if not resume and os.path.isfile(name) and os.path.getsize(name):
         raise FileExistsError(errno.EEXIST, "The file exists. Pass resume=True to continue a store, or delete it", name)
 

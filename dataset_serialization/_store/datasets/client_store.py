@@ -10,7 +10,8 @@ from typing import Any
 import tensorflow as tf
 from typing_extensions import Unpack
 
-from dataset_serialization import _files, _options, _urls
+from dataset_serialization import _options
+from dataset_serialization._io import file_io, urls
 from dataset_serialization._store import arguments, metadata, opening
 from dataset_serialization._store.datasets import encoding, partitioning, pinning
 from dataset_serialization._store.datasets.loading import Loader
@@ -59,14 +60,14 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
     @_options.shows_writer_options(before="element_spec")
     def __init__(
         self,
-        path: _files.Path,
+        path: file_io.Path,
         mode: str = "r",
         *,
         element_spec: Any = None,
         allow: Iterable[str] = _options.DEFAULT_ALLOW,
         read_from: _options.ReadFrom = (),
         timeout: float = DEFAULT_TIMEOUT,
-        storage_options: _urls.StorageOptions = None,
+        storage_options: urls.StorageOptions = None,
         **options: Unpack[_options.WriterKeywords],
     ) -> None:
         _check_mode_and_timeout(mode, timeout)

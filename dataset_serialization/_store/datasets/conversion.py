@@ -8,8 +8,9 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from dataset_serialization import _files, _reader, _temporary, _urls
+from dataset_serialization import _reader
 from dataset_serialization._graph.write.recording import plain_rows, planning
+from dataset_serialization._io import file_io, temporary, urls
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._progress import progress
 from dataset_serialization._store import arguments, opening, stored
@@ -22,14 +23,14 @@ from dataset_serialization._store.stored import Stored
 from dataset_serialization._tensorflow import runtime
 
 
-def convert(source: ClientSource, target: _files.Path, options: WriterOptions, overwrite: bool = True) -> None:
+def convert(source: ClientSource, target: file_io.Path, options: WriterOptions, overwrite: bool = True) -> None:
     """Copies `source` to the store `target`, all or nothing. With `overwrite`, that may be the one that it reads.
 
     Raises:
         FileExistsError: something is at `target`, and `overwrite` is false.
     """
-    if opening.names_a_folder(name := _files.as_text(target)):
-        return copying.publish(source, _urls.Location(name), overwrite, functools.partial(rewritten, options=options))
+    if opening.names_a_folder(name := file_io.as_text(target)):
+        return copying.publish(source, urls.Location(name), overwrite, functools.partial(rewritten, options=options))
     path = os.path.realpath(target)
     parent = os.path.dirname(path)
     if os.path.exists(path):
@@ -39,15 +40,15 @@ def convert(source: ClientSource, target: _files.Path, options: WriterOptions, o
     if not os.path.isdir(parent):
         raise FileNotFoundError(errno.ENOENT, "The folder for the store does not exist", name)
     # In a temporary folder until it is whole. A later write in `parent` removes what a killed one left.
-    folder, remove_folder = _temporary.new_folder(source, parent)
+    folder, remove_folder = temporary.new_folder(source, parent)
     try:
         _fill(source, unfinished := os.path.join(folder, "store"), options)
         if store_file.size_at(f"{unfinished}-wal"):
             raise OSError(errno.EIO, "The new store could not be closed: the disk may be full or failing", name)
         if not os.path.exists(path):  # Other programs would replay a deleted store's log into the new one.
             store_file.remove(*(path + ending for ending in store_file.SIDE_FILE_ENDINGS))
-        _files.rename(unfinished, path, overwrite)
-        _files.sync_folder(parent)
+        file_io.rename(unfinished, path, overwrite)
+        file_io.sync_folder(parent)
     finally:
         remove_folder()
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dataset_serialization import _memory
 from dataset_serialization._graph.ir import arrays
 from dataset_serialization._graph.runtime import restored
+from dataset_serialization._io import memory
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._progress import progress
 from dataset_serialization._rows import leaves as leaf_kinds
@@ -163,7 +163,7 @@ def _grouped(table: Table, owners: np.ndarray, clients: int) -> Iterator[tuple[T
 def _forget_pages(table: Table) -> None:
     """Keeps the temporary files out of the process's resident memory."""
     for array in tables.describe(table)[1]:
-        if mapped := _memory.map_behind(array.data if isinstance(array, strings.Strings) else array):
+        if mapped := memory.map_behind(array.data if isinstance(array, strings.Strings) else array):
             mapped.forget(0, len(mapped))
 
 

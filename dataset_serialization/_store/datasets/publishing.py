@@ -3,8 +3,8 @@
 import contextlib
 import os
 
-from dataset_serialization import _files, _urls
 from dataset_serialization._container.zip_reader import Archive
+from dataset_serialization._io import file_io, urls
 from dataset_serialization._store import opening, stored
 from dataset_serialization._store.datasets.client_store import ClientStore
 from dataset_serialization._store.published import copying
@@ -12,11 +12,11 @@ from dataset_serialization._store.stored import Stored
 
 
 def publish_store(
-    store: ClientStore | _files.Path,
-    url: _files.Path,
+    store: ClientStore | file_io.Path,
+    url: file_io.Path,
     *,
     overwrite: bool = False,
-    storage_options: _urls.StorageOptions = None,
+    storage_options: urls.StorageOptions = None,
 ) -> None:
     """Copies a store's clients, pinned rounds and metadata to a read-only folder that many machines can read by range.
 
@@ -38,11 +38,11 @@ def publish_store(
     """
     if not isinstance(store, (ClientStore, str, os.PathLike)):
         raise TypeError(f"publish_store takes a whole ClientStore, or its path or URL, not a {type(store).__name__}.")
-    location = _urls.Location(_files.as_text(url), storage_options)
+    location = urls.Location(file_io.as_text(url), storage_options)
     if isinstance(store, ClientStore):
         store._clients.source.check_open()
         return copying.publish(store._clients.source, location, overwrite, _checked)
-    is_alike = _files.as_text(store).partition("://")[0] == location.url.partition("://")[0]
+    is_alike = file_io.as_text(store).partition("://")[0] == location.url.partition("://")[0]
     with contextlib.closing(
         opening.open_source(store, storage_options=storage_options if is_alike else None)
     ) as source:

@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Iterator
 
-from dataset_serialization import _files, _reader
+from dataset_serialization import _reader
 from dataset_serialization._errors import parsing
 from dataset_serialization._graph.analysis import effects, file_names, randomness
 from dataset_serialization._graph.analysis.string_sources import Tracer
 from dataset_serialization._graph.ir import graph_defs, ops, stage_table
 from dataset_serialization._graph.ir.pipeline import Library, Node, Pipeline
+from dataset_serialization._io import file_io
 from dataset_serialization._options import NETWORK, READ_FILES
 from dataset_serialization._store import stored
 from dataset_serialization._store.datasets.decoding import BlobClient, Client, GraphClient
@@ -66,7 +67,7 @@ def outside_paths(pipeline: Pipeline) -> list[str]:
         NotReplayableError: what it reads cannot be known before it runs.
     """
     paths = list(dict.fromkeys(_paths(pipeline)))
-    for url in filter(_files.is_url, paths):
+    for url in filter(file_io.is_url, paths):
         raise _unknown(f"It reads the URL {url!r}")
     return paths
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dataset_serialization import _memory
+from dataset_serialization._io import memory
 from dataset_serialization._store import arguments, opening
 from dataset_serialization._store.datasets import decoding
 from dataset_serialization._store.datasets.loading import Loader
@@ -66,7 +66,7 @@ def _variant(
 
 def _register_clients(clients: Clients) -> tf.Tensor:
     """Registers the clients, and returns a tensor with their key. They are forgotten when it is freed."""
-    number, buffer = next(_numbers), _memory.aligned_buffer(8)
+    number, buffer = next(_numbers), memory.aligned_buffer(8)
     buffer.view(np.int64)[0] = number
     _clients_by_key[number] = clients
     weakref.finalize(buffer.base, _clients_by_key.pop, number)

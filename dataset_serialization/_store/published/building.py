@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from dataset_serialization import _urls
+from dataset_serialization._io import urls
 from dataset_serialization._store import arguments, tasks
 from dataset_serialization._store.published import commit as commits
 from dataset_serialization._store.published import folder as folders
@@ -35,7 +35,7 @@ class _Done(NamedTuple):
 
 
 def build(
-    location: _urls.Location,
+    location: urls.Location,
     client_ids: Iterable[str],
     encode: Encode,
     executor: concurrent.futures.Executor | None,

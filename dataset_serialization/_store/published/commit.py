@@ -5,8 +5,8 @@ import errno
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from dataset_serialization import _urls
 from dataset_serialization._errors import warn
+from dataset_serialization._io import urls
 from dataset_serialization._store import arguments
 from dataset_serialization._store.published import election, records
 from dataset_serialization._store.published import folder as folders
@@ -20,7 +20,7 @@ from dataset_serialization._store.published.shards import NewFile, Receipt
 Rounds = Iterable[tuple[str, int, PinRecords]]
 
 
-def prepare(location: _urls.Location, may_exist: bool, remedy: str) -> tuple[Folder, dict[str, int]]:
+def prepare(location: urls.Location, may_exist: bool, remedy: str) -> tuple[Folder, dict[str, int]]:
     """Checks that a store may be written there, and makes the folder. Returns it with its base, and its listing."""
     folder = Folder(location)
     listing = folder.listing()

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dataset_serialization import _urls
+from dataset_serialization._io import urls
 from dataset_serialization._progress import progress
 from dataset_serialization._store import arguments
 from dataset_serialization._store.published import commit as commits
@@ -17,7 +17,7 @@ from dataset_serialization._store.stored import Stored
 Rewrite = Callable[[Stored], Stored]
 
 
-def publish(source: ClientSource, location: _urls.Location, overwrite: bool, rewrite: Rewrite) -> None:
+def publish(source: ClientSource, location: urls.Location, overwrite: bool, rewrite: Rewrite) -> None:
     """Copies one state of `source`. Each client passes through `rewrite`, which must notice a damaged one."""
     folder, _ = commits.prepare(location, overwrite, "Pass overwrite=True to replace it")
 

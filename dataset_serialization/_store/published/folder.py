@@ -10,9 +10,9 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from dataset_serialization import _files, _urls
 from dataset_serialization._errors import SerializationError
-from dataset_serialization._files import Buffer
+from dataset_serialization._io import file_io, urls
+from dataset_serialization._io.file_io import Buffer
 from dataset_serialization._store.published import records, root
 from dataset_serialization._store.published.records import Extent
 
@@ -51,7 +51,7 @@ class Folder:
             name that an earlier one is about to remove.
     """
 
-    def __init__(self, location: _urls.Location, base: bytes | None = None) -> None:
+    def __init__(self, location: urls.Location, base: bytes | None = None) -> None:
         self.location, self.base = location, base
         self.salt = b"" if base is None else hashlib.sha256(base).digest()[: records.DIGEST_BYTES]
         self.shown = location.shown
@@ -107,8 +107,8 @@ class Folder:
     def sync(self) -> None:
         """Puts the names of a local folder's files on the disk, and the folder's own."""
         if self.location.is_local:
-            _files.sync_folder(self.location.path)
-            _files.sync_folder(os.path.dirname(self.location.path))
+            file_io.sync_folder(self.location.path)
+            file_io.sync_folder(os.path.dirname(self.location.path))
 
     def write(self, name: str, chunks: Iterable[Buffer], size: int) -> None:
         """Writes a file whose name comes from its bytes, so that one which is there already is as good."""
@@ -183,6 +183,6 @@ class Folder:
             results.append(work(items[len(results)]))
             is_quick = time.monotonic() - started < _SLOW_DISK_SECONDS
         if len(results) < len(items):
-            with concurrent.futures.ThreadPoolExecutor(_urls.REQUESTS_AT_ONCE) as threads:
+            with concurrent.futures.ThreadPoolExecutor(urls.REQUESTS_AT_ONCE) as threads:
                 results += threads.map(work, items[len(results) :])
         return results

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from zlib_ng import zlib_ng
 
 from dataset_serialization._errors import CorruptDataError, SizeLimitError
-from dataset_serialization._files import Buffer
+from dataset_serialization._io.file_io import Buffer
 from dataset_serialization._store.stored import Facts
 
 DIGEST_BYTES = 16  # A file is named by this much of its SHA-256.

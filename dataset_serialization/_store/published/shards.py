@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from zlib_ng import zlib_ng
 
-from dataset_serialization import _files
 from dataset_serialization._errors import parsing
-from dataset_serialization._files import Buffer
+from dataset_serialization._io import file_io
+from dataset_serialization._io.file_io import Buffer
 from dataset_serialization._store import arguments
 from dataset_serialization._store.published import folder as folders
 from dataset_serialization._store.published import pages, records
@@ -48,7 +48,7 @@ class NewFile:
         """Writes the file to the folder, and returns its digest."""
         digest = self._digest.digest()[:DIGEST_BYTES]
         self._spool.seek(0)
-        chunks = iter(lambda: self._spool.read(_files.CHUNK_BYTES), b"")
+        chunks = iter(lambda: self._spool.read(file_io.CHUNK_BYTES), b"")
         self._folder.write(folders.name_of(kind, digest), chunks, self.size)
         return digest
 

@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from dataset_serialization import _urls
 from dataset_serialization._errors import parsing
+from dataset_serialization._io import urls
 from dataset_serialization._store import arguments
 from dataset_serialization._store.published import folder as folders
 from dataset_serialization._store.published import records, root
@@ -32,7 +32,7 @@ class PublishedStore(ClientSource):
         version: the bytes of a root that was read before. By default, the present one is read.
     """
 
-    def __init__(self, location: _urls.Location, version: bytes | None = None) -> None:
+    def __init__(self, location: urls.Location, version: bytes | None = None) -> None:
         self.folder, self.location = Folder(location), location.shown
         self._graphs = _graphs_in_use.get(version or b"", Cache())
         version = self.folder.root_bytes() if version is None else version

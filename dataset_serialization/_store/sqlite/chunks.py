@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 
 from dataset_serialization._errors import CorruptDataError
-from dataset_serialization._files import CHUNK_BYTES, Buffer
+from dataset_serialization._io.file_io import CHUNK_BYTES, Buffer
 from dataset_serialization._store.sqlite.connection import Connection
 
 _LARGEST_BLOB_IN_MEMORY = 2**28

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dataset_serialization._errors import CorruptDataError
-from dataset_serialization._files import CHUNK_BYTES
+from dataset_serialization._io.file_io import CHUNK_BYTES
 from dataset_serialization._store.sqlite import chunks, schema
 from dataset_serialization._store.sqlite.connection import Connection
 from dataset_serialization._store.stored import Facts, Stored

@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from dataset_serialization import _files
 from dataset_serialization._errors import CorruptDataError, warn
+from dataset_serialization._io import file_io
 from dataset_serialization._store.sqlite import schema, store_file
 from dataset_serialization._store.sqlite import session as sessions
 from dataset_serialization._store.sqlite.connection import NOT_SQLITE, Connection
@@ -33,11 +33,11 @@ class Database:
     """
 
     def __init__(
-        self, path: _files.Path, *, writable: bool = False, create: bool = False, timeout: float = DEFAULT_TIMEOUT
+        self, path: file_io.Path, *, writable: bool = False, create: bool = False, timeout: float = DEFAULT_TIMEOUT
     ) -> None:
         self.writable = writable
         self.timeout = min(timeout, _LONGEST_TIMEOUT)
-        self._file = store_file.StoreFile(_files.as_text(path), writable, create, self.timeout)
+        self._file = store_file.StoreFile(file_io.as_text(path), writable, create, self.timeout)
         self.path = self._file.path
         self._lender = Lender(self._file)
         self._current: dict[int, Session] = {}  # By thread.
@@ -180,7 +180,7 @@ def _nested(connection: Connection, work: Work[T]) -> T:
     return result
 
 
-def is_sqlite_file(path: _files.Path) -> bool:
+def is_sqlite_file(path: file_io.Path) -> bool:
     """Whether the file is SQLite's, even a damaged one, so that an error about it comes from the store."""
     name = os.path.realpath(path)
     if not os.path.isfile(name) or os.path.getsize(name) <= 1:

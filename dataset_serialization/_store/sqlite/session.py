@@ -17,8 +17,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from dataset_serialization import _files
 from dataset_serialization._errors import CorruptDataError, warn
+from dataset_serialization._io import file_io
 from dataset_serialization._store.sqlite import log as logs
 from dataset_serialization._store.sqlite import schema, store_file
 from dataset_serialization._store.sqlite.connection import Connection, forked_while_in_use, held_by_another_writer
@@ -349,7 +349,7 @@ class Session:
         file.remove_foreign_log()
         # The log comes first, so that a file in log mode always has one, even after a power cut.
         os.close(os.open(file.log_path, os.O_CREAT | os.O_RDONLY, self._status.st_mode & 0o777))
-        _files.sync_folder(os.path.dirname(file.path))
+        file_io.sync_folder(os.path.dirname(file.path))
         self.connection.roll_back()
         self._main.unlock(_SHARED)
         try:

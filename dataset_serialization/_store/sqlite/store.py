@@ -5,8 +5,8 @@ import secrets
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from dataset_serialization import _files
 from dataset_serialization._errors import CorruptDataError, parsing
+from dataset_serialization._io import file_io
 from dataset_serialization._store import arguments
 from dataset_serialization._store.source import ClientSource, Entry, Pin, T
 from dataset_serialization._store.sqlite import clients, contents, rounds, schema
@@ -18,7 +18,7 @@ _BATCH_BYTES = 2**22
 _CACHE_KILOBYTES = 2**15
 _SMALL_CLIENT = f"""SELECT graph, data, {contents.FACT_COLUMNS} FROM clients
     JOIN contents ON contents.id = clients.content
-    JOIN chunks ON chunks.content = contents.id AND start = 0 AND size <= {_files.CHUNK_BYTES} AND size = length(data)
+    JOIN chunks ON chunks.content = contents.id AND start = 0 AND size <= {file_io.CHUNK_BYTES} AND size = length(data)
     WHERE clients.id = ?"""
 
 
@@ -26,7 +26,7 @@ class SqliteStore(ClientSource):
     """Every change goes through `atomically`."""
 
     def __init__(
-        self, path: _files.Path, writable: bool = False, timeout: float = DEFAULT_TIMEOUT, create: bool = False
+        self, path: file_io.Path, writable: bool = False, timeout: float = DEFAULT_TIMEOUT, create: bool = False
     ) -> None:
         self.database = Database(path, writable=writable, create=create, timeout=timeout)
         self.location = self.database.path

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterator
 
-from dataset_serialization import _files
 from dataset_serialization._graph.analysis import effects, file_names
 from dataset_serialization._graph.ir.pipeline import Library, Node, Pipeline
+from dataset_serialization._io import file_io
 from dataset_serialization._options import READ_FILES
 from dataset_serialization._tensorflow import protos
 
@@ -18,7 +18,7 @@ def _reading(stages: list[Node], library: Library) -> Iterator[tuple[protos.Node
         if (path := effects.file_in_attribute(definition)) is not None:
             name, _, effect = effects.FILE_ATTRS[definition.op]
             if effect == READ_FILES:
-                yield definition, name, path if _files.is_absolute(path) else os.path.join(os.getcwd(), path)
+                yield definition, name, path if file_io.is_absolute(path) else os.path.join(os.getcwd(), path)
 
 
 def not_embeddable(pipeline: Pipeline) -> dict[Node, str]:
@@ -34,9 +34,9 @@ def not_embeddable(pipeline: Pipeline) -> dict[Node, str]:
 def embed(pipeline: Pipeline) -> None:
     """The attribute can hold the descriptors themselves."""
     for definition, name, path in _reading(pipeline.nodes(), pipeline.library):
-        if _files.size_of(path) is None:
+        if file_io.size_of(path) is None:
             raise file_names.missing_file(f"The op {definition.op}", path)
-        definition.attr[name].s = b"bytes://" + b"".join(_files.read_chunks(path))
+        definition.attr[name].s = b"bytes://" + b"".join(file_io.read_chunks(path))
 
 
 def make_absolute(pipeline: Pipeline) -> list[str]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from dataset_serialization import _files
 from dataset_serialization._graph.analysis import effects, file_names, randomness
 from dataset_serialization._graph.analysis.string_sources import Tracer
 from dataset_serialization._graph.ir import layouts, ops, path_functions, stage_table
@@ -13,6 +12,7 @@ from dataset_serialization._graph.ir.pipeline import File, Node, Pipeline, topol
 from dataset_serialization._graph.runtime import evaluation
 from dataset_serialization._graph.write.passes import attribute_files
 from dataset_serialization._graph.write.recording import cache_contents, planning
+from dataset_serialization._io import file_io
 from dataset_serialization._options import DEFAULT_MAX_ELEMENTS, READ_FILES, WriterOptions
 from dataset_serialization._tensorflow import tensors, variants
 
@@ -80,18 +80,18 @@ def _filled_snapshots(uses: list[file_names.PathUse], pipeline: Pipeline) -> dic
 
 
 def _cache_files(use: file_names.PathUse) -> Iterator[str]:
-    return (index for path in use.paths if _files.size_of(index := f"{path}.index") is not None)
+    return (index for path in use.paths if file_io.size_of(index := f"{path}.index") is not None)
 
 
 def _files_behind(use: file_names.PathUse, path: str) -> Iterator[File]:
-    source = path if _files.is_absolute(path) else os.path.join(os.getcwd(), path)
+    source = path if file_io.is_absolute(path) else os.path.join(os.getcwd(), path)
     if use.node.op != file_names.FOLDER_READER or not tf.io.gfile.isdir(source):
-        yield File(path, _files.size_of(source), source=source)
+        yield File(path, file_io.size_of(source), source=source)
         return
     for folder, _, names in sorted(tf.io.gfile.walk(source)):
         for name in sorted(names):
             file = os.path.join(folder, name)
-            yield File(path, _files.size_of(file), os.path.relpath(file, source).replace(os.sep, "/"), file)
+            yield File(path, file_io.size_of(file), os.path.relpath(file, source).replace(os.sep, "/"), file)
 
 
 def _embed(pipeline: Pipeline, uses: list[file_names.PathUse]) -> None:
@@ -120,7 +120,7 @@ def _keep_paths(pipeline: Pipeline, uses: list[file_names.PathUse]) -> None:
             paths += use.paths
         elif use.node.op in stage_table.CACHE:
             paths += _cache_files(use)
-    pipeline.outside_files = _files.local_sizes(path if _files.is_absolute(path) else folder + path for path in paths)
+    pipeline.outside_files = file_io.local_sizes(path if file_io.is_absolute(path) else folder + path for path in paths)
     databases = [use for use in uses if use.node.op in stage_table.SQL]
     unsure = [use for use in uses if use.node.op not in stage_table.SQL and not _is_known_absolute(use)]
     for made_absolute, rerouted in (
@@ -132,7 +132,7 @@ def _keep_paths(pipeline: Pipeline, uses: list[file_names.PathUse]) -> None:
 
 
 def _is_known_absolute(use: file_names.PathUse) -> bool:
-    return use.names.complete and all(map(_files.is_absolute, use.paths))
+    return use.names.complete and all(map(file_io.is_absolute, use.paths))
 
 
 def _reroute(pipeline: Pipeline, uses: list[file_names.PathUse], function: str) -> None:

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from dataset_serialization import _gfile, _memory, _temporary, _urls
+from dataset_serialization._io import gfile, memory, temporary, urls
 
 Path = str | os.PathLike[str]
 Buffer = bytes | bytearray | memoryview
@@ -40,7 +40,7 @@ def as_text(path: Path) -> str:
 def size_of(path: str) -> int | None:
     """Returns the size of a file, or None if this user can see no such file. Any other failure is an `OSError`."""
     try:
-        return _gfile.size_of(path) if is_url(path) else os.path.getsize(path)
+        return gfile.size_of(path) if is_url(path) else os.path.getsize(path)
     except ValueError:  # No file has such a name.
         return None
     except OSError as error:
@@ -55,20 +55,20 @@ def local_sizes(paths: Iterable[str]) -> dict[str, int | None]:
     return {path: size_of(path) if may_hold_files(path[: path.rfind("/") + 1]) else None for path in paths}
 
 
-def _through_fsspec(path: str, storage_options: _urls.StorageOptions) -> _urls.Location | None:
+def _through_fsspec(path: str, storage_options: urls.StorageOptions) -> urls.Location | None:
     """Returns None for a local path, and for a URL that TensorFlow's own file system serves."""
-    if _urls.is_url(path) and (storage_options is not None or not _gfile.reaches(path)):
-        return _urls.Location(path, storage_options)
+    if urls.is_url(path) and (storage_options is not None or not gfile.reaches(path)):
+        return urls.Location(path, storage_options)
     return None
 
 
 def open_for_reading(
-    path: str, storage_options: _urls.StorageOptions = None, read_ahead: bool = True
+    path: str, storage_options: urls.StorageOptions = None, read_ahead: bool = True
 ) -> contextlib.AbstractContextManager[Any]:
     """`read_ahead` is false for a caller that wants only small parts of the file."""
     if location := _through_fsspec(path, storage_options):
-        return contextlib.closing(_urls.Reader(location, read_ahead))
-    return contextlib.closing(_gfile.Reader(path)) if is_url(path) else open(path, "rb")
+        return contextlib.closing(urls.Reader(location, read_ahead))
+    return contextlib.closing(gfile.Reader(path)) if is_url(path) else open(path, "rb")
 
 
 def read_chunks(path: str) -> Iterator[bytes]:
@@ -81,7 +81,7 @@ def slices(data: Buffer) -> Iterator[memoryview]:
     """Yields `data` in pieces. One pass over a mapped file leaves no more than a piece resident."""
     if len(data) <= CHUNK_BYTES:
         return iter([memoryview(data)] if len(data) else [])
-    return _memory.chunks_of(np.frombuffer(data, np.uint8), CHUNK_BYTES)
+    return memory.chunks_of(np.frombuffer(data, np.uint8), CHUNK_BYTES)
 
 
 def sync_folder(folder: str) -> None:
@@ -123,7 +123,7 @@ class Replacement:
     A pipe or a device is written to, and not replaced.
     """
 
-    def __init__(self, path: Path, storage_options: _urls.StorageOptions = None) -> None:
+    def __init__(self, path: Path, storage_options: urls.StorageOptions = None) -> None:
         given = as_text(path)
         self._target = given.removeprefix("file://") if given.startswith("file:///") else given
         self._folder = ""  # Of a file that a rename replaces.
@@ -139,7 +139,7 @@ class Replacement:
             self._folder = os.path.dirname(self._target)
             if not os.path.isdir(self._folder):
                 raise FileNotFoundError(errno.ENOENT, "The folder to save in does not exist", given)
-            _temporary.remove_abandoned(self._folder)
+            temporary.remove_abandoned(self._folder)
 
     def check_writable(self) -> None:
         """For a caller whose work cannot be repeated."""
@@ -154,9 +154,9 @@ class Replacement:
         return open(name, "r+b", opener=lambda *_: os.dup(self._files[name].fileno()))
 
     def _new_file(self) -> str:
-        name = os.path.join(self._folder, f".{_temporary.new_name()}")
+        name = os.path.join(self._folder, f".{temporary.new_name()}")
         self._names.append(name)  # First, so that an interrupt at any moment leaves nothing.
-        self._files[name] = open(_temporary.create_file(name), "r+b")  # noqa: SIM115
+        self._files[name] = open(temporary.create_file(name), "r+b")  # noqa: SIM115
         with contextlib.suppress(FileNotFoundError):
             shutil.copymode(self._target, name)
         return name
@@ -173,7 +173,7 @@ class Replacement:
             if sync and self._location.is_local:
                 sync_folder(os.path.dirname(self._location.path))
         elif is_url(self._target):
-            _gfile.replace(self._target, _pieces(chunks))
+            gfile.replace(self._target, _pieces(chunks))
         elif not self._folder:
             with open(self._target, "wb") as stream:
                 stream.writelines(_pieces(chunks))
@@ -192,13 +192,13 @@ class Replacement:
     def _begin(self, chunks: Iterator[Buffer]) -> tuple[str, Iterator[Buffer]]:
         """If the contents start with a header and then a whole spool, the spool's file is used, and not copied."""
         first = list(itertools.islice(chunks, 2)) if self._files else []
-        spooled = _memory.spool_behind(first[1]) if len(first) == 2 and len(first[0]) == _memory.SPOOL_START else None
+        spooled = memory.spool_behind(first[1]) if len(first) == 2 and len(first[0]) == memory.SPOOL_START else None
         if spooled is None or spooled.name not in self._files:
             return self._new_file(), itertools.chain(first, chunks)
         file = self._files[spooled.name]
         os.pwrite(file.fileno(), first[0], 0)
         file.seek(0, os.SEEK_END)  # The spool has moved the position behind this object's back.
-        file.seek(_memory.SPOOL_START + spooled.size)
+        file.seek(memory.SPOOL_START + spooled.size)
         return spooled.name, chunks
 
     def _remove(self, names: Iterable[str]) -> None:
