@@ -30,7 +30,7 @@ from dataset_serialization._io import urls
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._rows.form import Form
 from dataset_serialization._rows.table import Table
-from dataset_serialization._store import stored_rows
+from dataset_serialization._store.core import stored_rows
 from dataset_serialization._store.published import building
 from examples.s3_server import BUCKET, S3Server
 

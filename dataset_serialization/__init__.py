@@ -19,7 +19,7 @@ if _typing.TYPE_CHECKING:
     from dataset_serialization._reader import deserialize_dataset, load_dataset
     from dataset_serialization._store.datasets.building import build_store
     from dataset_serialization._store.datasets.client_store import ClientStore
-    from dataset_serialization._store.datasets.publishing import publish_store
+    from dataset_serialization._store.datasets.copying import publish_store
     from dataset_serialization._store.datasets.view import ClientView
     from dataset_serialization._structure.coercion import coerce_dataset_elements
     from dataset_serialization._writer import save_dataset, serialize_dataset
@@ -58,7 +58,7 @@ _HOMES = {
     "fingerprint": "_fingerprint",
     "inspect_dataset": "_inspection",
     "load_dataset": "_reader",
-    "publish_store": "_store.datasets.publishing",
+    "publish_store": "_store.datasets.copying",
     "save_dataset": "_writer",
     "serialize_dataset": "_writer",
 }

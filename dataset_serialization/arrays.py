@@ -7,7 +7,7 @@ from dataset_serialization._io import file_io, urls
 from dataset_serialization._rows.rows import Ragged, Rows, Sparse
 from dataset_serialization._store import opening as _opening
 from dataset_serialization._store.array_store import ArrayStore
-from dataset_serialization._store.selection import Selection as _Selection
+from dataset_serialization._store.core.selection import Selection as _Selection
 
 __all__ = ["ArrayStore", "Ragged", "Rows", "Sparse", "load_arrays", "open_store"]
 

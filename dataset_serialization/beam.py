@@ -11,7 +11,7 @@ except ImportError as _error:
 from apache_beam.transforms import window
 
 from dataset_serialization._io import file_io, urls
-from dataset_serialization._store import arguments
+from dataset_serialization._store.core import arguments
 from dataset_serialization._store.published import commit as commits
 from dataset_serialization._store.published.commit import Commit
 from dataset_serialization._store.published.elements import ElementCoder

@@ -27,9 +27,9 @@ from dataset_serialization._saved_model import file_members, tensor_members
 from dataset_serialization._saved_model.tensor_members import ASSETS
 from dataset_serialization._saved_model.traits import Traits
 from dataset_serialization._store import opening
+from dataset_serialization._store.core.source import ClientSource, Entry
+from dataset_serialization._store.core.stored import Stored
 from dataset_serialization._store.datasets import decoding
-from dataset_serialization._store.source import ClientSource, Entry
-from dataset_serialization._store.stored import Stored
 from dataset_serialization._tensorflow import protos, runtime, tensors
 
 _FUNCTION_DIFFERS = "its function differs"

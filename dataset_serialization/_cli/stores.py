@@ -17,10 +17,11 @@ from dataset_serialization import _options, _presentation
 from dataset_serialization._container import notes
 from dataset_serialization._io import file_io
 from dataset_serialization._options import Policy
-from dataset_serialization._store import metadata, opening
-from dataset_serialization._store.datasets import conversion, labels, verification
+from dataset_serialization._store import opening
+from dataset_serialization._store.core import stored
+from dataset_serialization._store.core.source import ClientSource
+from dataset_serialization._store.datasets import copying, labels, verification
 from dataset_serialization._store.datasets.loading import Loader
-from dataset_serialization._store.source import ClientSource
 from dataset_serialization._structure import codec
 from dataset_serialization._text import printable
 
@@ -55,7 +56,7 @@ def _summary(source: ClientSource, by: str | None, policy: Policy) -> dict[str, 
         "element_spec": None if spec is None else _presentation.describe_spec(codec.decode(spec, stand_ins=True)),
         "clients": counts.total(),
         "rounds": {run: source.rounds(run) for run in source.runs()},
-        "metadata": notes.for_display(metadata.decode(source.metadata_bytes())),
+        "metadata": notes.for_display(stored.unpack_metadata(source.metadata_bytes())),
         "examples": {
             "total": sum(size * count for size, count in counts.items() if size >= 0),
             "histogram": _histogram({size: count for size, count in counts.items() if size >= 0}),
@@ -107,7 +108,7 @@ def client(path: file_io.Path, client_id: str, policy: Policy) -> tf.data.Datase
 def convert(path: file_io.Path, target: file_io.Path, compression: str | None, overwrite: bool = True) -> None:
     """Writes the store's clients and pinned rounds in today's format. With `overwrite`, `target` may be itself."""
     with contextlib.closing(opening.open_source(path)) as source:
-        conversion.convert(source, target, _options.WriterOptions(None, compression=compression), overwrite)
+        copying.convert(source, target, _options.WriterOptions(None, compression=compression), overwrite)
 
 
 def _histogram(counts: dict[int, int]) -> list[dict[str, int]]:

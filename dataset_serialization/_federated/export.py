@@ -17,9 +17,9 @@ import tensorflow as tf
 
 from dataset_serialization._io import temporary
 from dataset_serialization._progress import progress
-from dataset_serialization._store import arguments
+from dataset_serialization._store.core import arguments
+from dataset_serialization._store.core.selection import Selection
 from dataset_serialization._store.datasets.loading import Loader
-from dataset_serialization._store.selection import Selection
 from dataset_serialization._store.sqlite import chunks
 from dataset_serialization._store.sqlite.connection import Connection
 

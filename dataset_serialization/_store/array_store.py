@@ -8,11 +8,12 @@ from typing import Any
 from dataset_serialization._errors import CorruptDataError, SerializationError
 from dataset_serialization._rows.form import Form
 from dataset_serialization._rows.rows import Rows
-from dataset_serialization._store import arguments, metadata, opening, pin_conditions, splits, stored_rows
-from dataset_serialization._store.selection import ClientMapping, Selection
-from dataset_serialization._store.splits import Split
-from dataset_serialization._store.stored import Stored
-from dataset_serialization._store.stored_rows import RowsFormat
+from dataset_serialization._store import opening
+from dataset_serialization._store.core import arguments, pin_conditions, splits, stored, stored_rows
+from dataset_serialization._store.core.selection import ClientMapping, Selection
+from dataset_serialization._store.core.splits import Split
+from dataset_serialization._store.core.stored import Stored
+from dataset_serialization._store.core.stored_rows import RowsFormat
 
 
 class ArrayStore(ClientMapping[Rows, "ArrayStore"]):
@@ -69,7 +70,7 @@ class ArrayStore(ClientMapping[Rows, "ArrayStore"]):
     @property
     def metadata(self) -> Mapping[str, Any]:
         """The user's own notes, as `ClientStore.metadata` gives them."""
-        return types.MappingProxyType(metadata.decode(self._clients.source.metadata_bytes()))
+        return types.MappingProxyType(stored.unpack_metadata(self._clients.source.metadata_bytes()))
 
     def counts(self) -> dict[str, int]:
         """Returns each client's number of elements, without reading them.

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from dataset_serialization._io import file_io, urls
+from dataset_serialization._store.core.source import ClientSource
 from dataset_serialization._store.published.folder import ROOT, Folder
 from dataset_serialization._store.published.store import PublishedStore
-from dataset_serialization._store.source import ClientSource
 from dataset_serialization._store.sqlite import database
 from dataset_serialization._store.sqlite.store import SqliteStore
 

@@ -29,7 +29,7 @@ def quick_processes():
     """Returns a context whose processes are forked from one that has imported TensorFlow, but has never run it."""
     server()  # They inherit the environment that it sets.
     context = multiprocessing.get_context("forkserver")
-    writers = [f"dataset_serialization._store.datasets.{name}" for name in ("building", "publishing")]
+    writers = [f"dataset_serialization._store.datasets.{name}" for name in ("building", "copying")]
     context.set_forkserver_preload(["distributed", "s3fs", "tests.cluster.check_kills", *writers])
     multiprocessing.forkserver.ensure_running()
     return context

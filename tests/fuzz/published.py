@@ -9,7 +9,7 @@ from unittest import mock
 
 import dataset_serialization as ds
 from dataset_serialization._io import urls
-from dataset_serialization._store import stored
+from dataset_serialization._store.core import stored
 from dataset_serialization._store.published import commit, folder, pages, root, shards
 from dataset_serialization._store.published.pins import PinRecords
 from dataset_serialization._store.published.store import PublishedStore

@@ -8,7 +8,7 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 from dataset_serialization import arrays
-from dataset_serialization._store.datasets import decoding
+from dataset_serialization._store.datasets import decoding, loading
 from dataset_serialization._store.published.elements import ElementCoder
 from dataset_serialization._structure import codec
 from tests.store.support import values
@@ -20,7 +20,7 @@ RAGGED, SPARSE = tf.RaggedTensorSpec([None, None], tf.int64, 1), tf.SparseTensor
 
 def through(spec, *elements):
     coder = pickle.loads(pickle.dumps(ElementCoder(codec.encode(spec))))
-    return decoding.to_dataset(coder.client(map(coder.pack, elements)).joined(), allow=None)
+    return loading.as_written(decoding.decode(coder.client(map(coder.pack, elements)).joined()), allow=None)
 
 
 class ElementsTest(parameterized.TestCase):

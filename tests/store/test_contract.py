@@ -15,8 +15,8 @@ import dataset_serialization as ds
 from dataset_serialization import arrays
 from dataset_serialization._cli import stores
 from dataset_serialization._store import opening
+from dataset_serialization._store.core.source import ClientSource
 from dataset_serialization._store.published import pages, shards
-from dataset_serialization._store.source import ClientSource
 from tests.store.support import AWKWARD_IDS, contents, documented_sample, numbers, values
 
 FIRST_IDS = [*AWKWARD_IDS, "\ud83d\ude00", "\U0001f600", "long" * 20_000]

@@ -6,7 +6,7 @@ from absl.testing import absltest, parameterized
 from scipy import stats
 
 from dataset_serialization import partitioners
-from dataset_serialization._store import sampling
+from dataset_serialization._store.core import sampling
 from tests.store.support import StoreTestCase, contents
 
 LABELS = np.arange(2000) % 10

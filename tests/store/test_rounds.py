@@ -14,7 +14,7 @@ from absl.testing import absltest, parameterized
 from dataset_serialization import ClientStore, CorruptDataError, NotAllowedError, SerializationError, publish_store
 from dataset_serialization._cli import stores
 from dataset_serialization._io import file_io
-from dataset_serialization._store import pin_conditions, sampling
+from dataset_serialization._store.core import pin_conditions, sampling
 from dataset_serialization._store.datasets import seeding, templates
 from dataset_serialization._store.sqlite.store import SqliteStore
 from tests.store.support import AWKWARD_IDS, StoreTestCase, contents, documented_sample, noise, numbers, sql, values

@@ -7,8 +7,8 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
+from dataset_serialization._store.core.stored import Facts, Stored
 from dataset_serialization._store.datasets import decoding, loading, templates
-from dataset_serialization._store.stored import Facts, Stored
 from tests import support
 
 D = tf.data.Dataset

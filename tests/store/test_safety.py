@@ -22,7 +22,7 @@ import dataset_serialization as ds
 from dataset_serialization import ClientStore, _options
 from dataset_serialization._cli import stores
 from dataset_serialization._io import file_io
-from dataset_serialization._store.datasets import conversion
+from dataset_serialization._store.datasets import copying
 from dataset_serialization._store.sqlite import locks, log, session
 from dataset_serialization._store.sqlite.connection import Connection
 from dataset_serialization._store.sqlite.store import SqliteStore
@@ -394,7 +394,7 @@ class LogTest(SafetyTestCase):
 class ConvertTest(SafetyTestCase):
     def convert(self, overwrite):
         with contextlib.closing(SqliteStore(self.another("a"))) as source:
-            conversion.convert(source, self.path, _options.WriterOptions(None), overwrite)
+            copying.convert(source, self.path, _options.WriterOptions(None), overwrite)
 
     def test_it_touches_no_other_file(self):
         mine = pathlib.Path(f"{self.path}.unfinished")

@@ -14,7 +14,7 @@ from dataset_serialization._graph.ir.row_sources import Batches
 from dataset_serialization._rows import checking
 from dataset_serialization._rows.leaves import Leaf
 from dataset_serialization._rows.table import Table
-from dataset_serialization._store.stored_rows import RowsFormat
+from dataset_serialization._store.core.stored_rows import RowsFormat
 
 FIELD = "batches"
 _MOST_SHORT_BATCHES = 1000  # Each costs the reader four stages.

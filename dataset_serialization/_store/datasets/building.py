@@ -17,7 +17,7 @@ from typing_extensions import Unpack
 from dataset_serialization import _options
 from dataset_serialization._io import file_io, urls
 from dataset_serialization._progress import progress
-from dataset_serialization._store import arguments, tasks
+from dataset_serialization._store.core import arguments, tasks
 from dataset_serialization._store.datasets import encoding
 from dataset_serialization._store.datasets.encoding import Encoded
 from dataset_serialization._store.published import building as published_building

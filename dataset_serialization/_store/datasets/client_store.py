@@ -12,11 +12,12 @@ from typing_extensions import Unpack
 
 from dataset_serialization import _options
 from dataset_serialization._io import file_io, urls
-from dataset_serialization._store import arguments, metadata, opening
+from dataset_serialization._store import opening
+from dataset_serialization._store.core import arguments, stored
+from dataset_serialization._store.core.selection import Selection
 from dataset_serialization._store.datasets import encoding, partitioning, pinning
 from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._store.datasets.view import ClientView
-from dataset_serialization._store.selection import Selection
 from dataset_serialization._store.sqlite.database import DEFAULT_TIMEOUT
 from dataset_serialization._store.sqlite.store import SqliteStore, Writer
 from dataset_serialization._structure import coercion
@@ -97,11 +98,11 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
             ['cat', 'dog']
             >>> store.close()
         """
-        return types.MappingProxyType(metadata.decode(self._clients.source.metadata_bytes()))
+        return types.MappingProxyType(stored.unpack_metadata(self._clients.source.metadata_bytes()))
 
     @metadata.setter
     def metadata(self, notes: Mapping[str, Any]) -> None:
-        encoded = metadata.encode(notes)
+        encoded = stored.pack_metadata(notes)
         self._file().atomically(lambda writer: writer.set_metadata(encoded))
 
     def __setitem__(self, client_id: str, dataset: tf.data.Dataset) -> None:

@@ -28,10 +28,10 @@ from dataset_serialization._rows.leaves import Leaf
 from dataset_serialization._rows.table import Table
 from dataset_serialization._saved_model import file_members
 from dataset_serialization._saved_model.traits import NO_TRAITS, Traits
-from dataset_serialization._store import stored, stored_rows
+from dataset_serialization._store.core import stored, stored_rows
+from dataset_serialization._store.core.stored import Stored
+from dataset_serialization._store.core.stored_rows import RowsFormat
 from dataset_serialization._store.datasets import batches, graph_form
-from dataset_serialization._store.stored import Stored
-from dataset_serialization._store.stored_rows import RowsFormat
 from dataset_serialization._structure import codec
 from dataset_serialization._tensorflow import protos, variants
 
@@ -196,10 +196,3 @@ def _checked_options(rows_format: RowsFormat) -> bytes:
         options = base64.b64decode(rows_format.header.get("options", ""))
         protos.DatasetOptions.FromString(options)
     return options
-
-
-def to_dataset(form: Stored, allow: Allow) -> tf.data.Dataset:
-    """Returns the dataset of a client's bytes."""
-    from dataset_serialization._store.datasets import loading
-
-    return loading.as_written(decode(form), allow)

@@ -17,10 +17,10 @@ from dataset_serialization._rows.leaves import Leaf
 from dataset_serialization._rows.table import Table
 from dataset_serialization._saved_model import traits
 from dataset_serialization._saved_model.traits import Traits
-from dataset_serialization._store import arguments, stored, stored_rows
+from dataset_serialization._store.core import arguments, stored, stored_rows
+from dataset_serialization._store.core.stored import Facts, Stored
 from dataset_serialization._store.datasets import batches, decoding, graph_form, loading
 from dataset_serialization._store.sqlite.store import SqliteStore, Writer
-from dataset_serialization._store.stored import Facts, Stored
 from dataset_serialization._structure import codec
 from dataset_serialization._structure.coercion import coerce_dataset_elements
 from dataset_serialization._tensorflow import datasets, runtime

@@ -15,8 +15,8 @@ from dataset_serialization._graph.ir.pipeline import Node, Pipeline, constant
 from dataset_serialization._graph.write.passes import canonical
 from dataset_serialization._io.file_io import Buffer
 from dataset_serialization._rows import leaves, strings
-from dataset_serialization._store import stored
-from dataset_serialization._store.stored import Stored
+from dataset_serialization._store.core import stored
+from dataset_serialization._store.core.stored import Stored
 from dataset_serialization._tensorflow import protos, tensors
 
 _MAIN = "pipeline"

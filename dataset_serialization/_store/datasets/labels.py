@@ -14,11 +14,11 @@ from dataset_serialization._options import DEFAULT_MAX_ELEMENTS, Policy
 from dataset_serialization._progress import progress
 from dataset_serialization._rows import leaves as leaf_kinds
 from dataset_serialization._rows.strings import Strings
-from dataset_serialization._store import arguments
+from dataset_serialization._store.core import arguments
+from dataset_serialization._store.core.source import ClientSource
+from dataset_serialization._store.core.stored import Stored
 from dataset_serialization._store.datasets import decoding
 from dataset_serialization._store.datasets.loading import Loader
-from dataset_serialization._store.source import ClientSource
-from dataset_serialization._store.stored import Stored
 from dataset_serialization._structure import codec, containers
 from dataset_serialization._tensorflow import specs
 

@@ -19,12 +19,12 @@ from dataset_serialization._graph.ir.pipeline import Node, Pipeline, constant
 from dataset_serialization._graph.read import binding
 from dataset_serialization._reader import Allow
 from dataset_serialization._rows.table import Table
-from dataset_serialization._store import arguments, stored
+from dataset_serialization._store.core import arguments, stored
+from dataset_serialization._store.core.splits import Split
+from dataset_serialization._store.core.stored import Stored
 from dataset_serialization._store.datasets import decoding, instantiation, seeding, splitting, templates
 from dataset_serialization._store.datasets.decoding import Client, RowsClient
 from dataset_serialization._store.datasets.preprocessing import Preprocessing, Step
-from dataset_serialization._store.splits import Split
-from dataset_serialization._store.stored import Stored
 from dataset_serialization._structure import codec
 from dataset_serialization._structure.coercion import coerce_dataset_elements
 from dataset_serialization._tensorflow import runtime

@@ -17,14 +17,14 @@ from dataset_serialization._rows import strings, writing
 from dataset_serialization._rows import table as tables
 from dataset_serialization._rows.table import Table
 from dataset_serialization._saved_model.traits import Traits
-from dataset_serialization._store import arguments, stored_rows
+from dataset_serialization._store.core import arguments, stored_rows
+from dataset_serialization._store.core.stored import Stored
+from dataset_serialization._store.core.stored_rows import RowsFormat
 from dataset_serialization._store.datasets import batches, decoding, encoding, keys, loading, pooled, splitting
 from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._store.datasets.pooled import Pooled
 from dataset_serialization._store.partitioning.schemes import Partitioner
 from dataset_serialization._store.sqlite.store import SqliteStore, Writer
-from dataset_serialization._store.stored import Stored
-from dataset_serialization._store.stored_rows import RowsFormat
 from dataset_serialization._structure import codec, coercion
 from dataset_serialization._tensorflow import datasets, runtime, specs
 

@@ -11,13 +11,14 @@ from dataset_serialization._graph.analysis import file_names
 from dataset_serialization._graph.read import grants
 from dataset_serialization._graph.runtime import restored
 from dataset_serialization._reader import Allow
-from dataset_serialization._store import arguments, opening, pin_conditions, sampling
+from dataset_serialization._store import opening
+from dataset_serialization._store.core import arguments, pin_conditions, sampling
+from dataset_serialization._store.core.pin_conditions import Conditions, Digests, NotReplayableError
+from dataset_serialization._store.core.selection import Selection
+from dataset_serialization._store.core.source import ClientSource, Entry, Pin
 from dataset_serialization._store.datasets import decoding, loading, preprocessing, repeatability, seeding
 from dataset_serialization._store.datasets.decoding import Client, RowsClient
 from dataset_serialization._store.datasets.loading import Loader
-from dataset_serialization._store.pin_conditions import Conditions, Digests, NotReplayableError
-from dataset_serialization._store.selection import Selection
-from dataset_serialization._store.source import ClientSource, Entry, Pin
 from dataset_serialization._store.sqlite.store import Writer
 from dataset_serialization._tensorflow import datasets
 

@@ -23,10 +23,10 @@ from dataset_serialization._graph.ir.pipeline import (
 )
 from dataset_serialization._graph.runtime import evaluation
 from dataset_serialization._reader import Allow
-from dataset_serialization._store import sampling, splits, stored
+from dataset_serialization._store.core import sampling, splits, stored
+from dataset_serialization._store.core.splits import Split
+from dataset_serialization._store.core.stored import Facts, Stored
 from dataset_serialization._store.datasets import graph_form, tracing
-from dataset_serialization._store.splits import Split
-from dataset_serialization._store.stored import Facts, Stored
 from dataset_serialization._structure import codec, coercion
 from dataset_serialization._tensorflow import specs
 

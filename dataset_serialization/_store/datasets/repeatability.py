@@ -11,9 +11,9 @@ from dataset_serialization._graph.ir import graph_defs, ops, stage_table
 from dataset_serialization._graph.ir.pipeline import Library, Node, Pipeline
 from dataset_serialization._io import file_io
 from dataset_serialization._options import NETWORK, READ_FILES
-from dataset_serialization._store import stored
+from dataset_serialization._store.core import stored
+from dataset_serialization._store.core.pin_conditions import NotReplayableError
 from dataset_serialization._store.datasets.decoding import BlobClient, Client, GraphClient
-from dataset_serialization._store.pin_conditions import NotReplayableError
 from dataset_serialization._tensorflow import protos
 
 # The ops that read what their path names, and nothing else: a file, a database, or the folder of `Dataset.save`.

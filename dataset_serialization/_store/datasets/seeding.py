@@ -3,7 +3,7 @@
 from dataset_serialization._graph.ir.pipeline import Node, Pipeline
 from dataset_serialization._graph.read import replay
 from dataset_serialization._graph.read.seeding import keys
-from dataset_serialization._store import sampling
+from dataset_serialization._store.core import sampling
 
 FIRST_RULES, LATEST_RULES = keys.FIRST_RULES, keys.LATEST_RULES
 

@@ -11,11 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from dataset_serialization._io import memory
-from dataset_serialization._store import arguments, opening
+from dataset_serialization._store import opening
+from dataset_serialization._store.core import arguments
+from dataset_serialization._store.core.source import ClientSource, Entry
+from dataset_serialization._store.core.stored import Stored
 from dataset_serialization._store.datasets import decoding
 from dataset_serialization._store.datasets.loading import Loader
-from dataset_serialization._store.source import ClientSource, Entry
-from dataset_serialization._store.stored import Stored
 from dataset_serialization._tensorflow import datasets, runtime, specs, tensors, variants
 
 Flat = tuple[tf.TensorSpec, ...]

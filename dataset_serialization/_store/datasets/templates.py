@@ -29,9 +29,9 @@ from dataset_serialization._graph.read import replay
 from dataset_serialization._graph.runtime.restored import RestoredDataset
 from dataset_serialization._rows import table as tables
 from dataset_serialization._rows.table import Table
+from dataset_serialization._store.core.stored_rows import RowsFormat
 from dataset_serialization._store.datasets import decoding, instantiation, seeding
 from dataset_serialization._store.datasets.preprocessing import Graph
-from dataset_serialization._store.stored_rows import RowsFormat
 from dataset_serialization._tensorflow import functions, protos, specs, variants
 
 _MAIN, _PLACEHOLDER = "client", "Placeholder"

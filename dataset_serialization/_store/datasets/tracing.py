@@ -26,9 +26,9 @@ from dataset_serialization._graph.runtime import evaluation
 from dataset_serialization._graph.write.capture import resources, whole_graph
 from dataset_serialization._graph.write.passes import resource_copies
 from dataset_serialization._options import READ_FILES, WriterOptions
-from dataset_serialization._store import stored
+from dataset_serialization._store.core import stored
+from dataset_serialization._store.core.stored import Facts, Stored
 from dataset_serialization._store.datasets import graph_form
-from dataset_serialization._store.stored import Facts, Stored
 from dataset_serialization._structure import codec, coercion
 from dataset_serialization._tensorflow import datasets, runtime, specs, tracing, variants
 

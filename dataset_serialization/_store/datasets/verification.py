@@ -9,12 +9,12 @@ from dataset_serialization._errors import CorruptDataError, NotAllowedError, Ser
 from dataset_serialization._graph.ir.pipeline import Pipeline
 from dataset_serialization._progress import progress
 from dataset_serialization._reader import Allow
-from dataset_serialization._store import arguments, metadata, pin_conditions
+from dataset_serialization._store.core import arguments, pin_conditions, stored
+from dataset_serialization._store.core.pin_conditions import Conditions, NotReplayableError
+from dataset_serialization._store.core.source import ClientSource, Entry
+from dataset_serialization._store.core.stored import Stored
 from dataset_serialization._store.datasets import decoding, pinning, preprocessing
 from dataset_serialization._store.datasets.preprocessing import Preprocessing
-from dataset_serialization._store.pin_conditions import Conditions, NotReplayableError
-from dataset_serialization._store.source import ClientSource, Entry
-from dataset_serialization._store.stored import Stored
 from dataset_serialization._structure import codec
 from dataset_serialization._structure.coercion import check_fits
 from dataset_serialization._tensorflow import runtime
@@ -42,7 +42,7 @@ def _verify(source: ClientSource, allow: Allow) -> None:
                 advance(len(group))
     if failures:
         raise _summary(failures)
-    metadata.decode(source.metadata_bytes())
+    stored.unpack_metadata(source.metadata_bytes())
     source.check_structure()
 
 

@@ -7,14 +7,15 @@ from typing import Any
 import tensorflow as tf
 
 from dataset_serialization import _options
-from dataset_serialization._store import arguments, opening, sampling, splits
+from dataset_serialization._store import opening
+from dataset_serialization._store.core import arguments, sampling, splits
+from dataset_serialization._store.core.pin_conditions import NotReplayableError
+from dataset_serialization._store.core.selection import ClientMapping, Selection
+from dataset_serialization._store.core.source import Entry
+from dataset_serialization._store.core.splits import Split
 from dataset_serialization._store.datasets import pinning, preprocessing, streaming
 from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._store.datasets.preprocessing import Step
-from dataset_serialization._store.pin_conditions import NotReplayableError
-from dataset_serialization._store.selection import ClientMapping, Selection
-from dataset_serialization._store.source import Entry
-from dataset_serialization._store.splits import Split
 from dataset_serialization._structure import codec, coercion
 
 

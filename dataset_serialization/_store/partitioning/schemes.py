@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from dataset_serialization._store import arguments, sampling
+from dataset_serialization._store.core import arguments, sampling
 
 _MOST_ATTEMPTS = 1000
 _SHARES_IN_ALL_ATTEMPTS = 10**7  # About two seconds.

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from dataset_serialization._io import urls
-from dataset_serialization._store import arguments, tasks
+from dataset_serialization._store.core import arguments, tasks
+from dataset_serialization._store.core.stored import Stored
 from dataset_serialization._store.published import commit as commits
 from dataset_serialization._store.published import folder as folders
 from dataset_serialization._store.published import pages, records, shards
@@ -19,7 +20,6 @@ from dataset_serialization._store.published.commit import Commit
 from dataset_serialization._store.published.folder import Folder
 from dataset_serialization._store.published.shards import Receipt, ShardWriter
 from dataset_serialization._store.published.store import PublishedStore
-from dataset_serialization._store.stored import Stored
 
 # From an id and the shared spec, or None for the first client, to the client's spec and its bytes. Specs are JSON.
 Encode = Callable[[str, Any], tuple[Any, Stored]]

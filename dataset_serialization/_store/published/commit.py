@@ -7,7 +7,7 @@ from typing import Any
 
 from dataset_serialization._errors import warn
 from dataset_serialization._io import urls
-from dataset_serialization._store import arguments
+from dataset_serialization._store.core import arguments
 from dataset_serialization._store.published import election, records
 from dataset_serialization._store.published import folder as folders
 from dataset_serialization._store.published.folder import Folder

@@ -6,13 +6,13 @@ from typing import Any
 
 from dataset_serialization._io import urls
 from dataset_serialization._progress import progress
-from dataset_serialization._store import arguments
+from dataset_serialization._store.core import arguments
+from dataset_serialization._store.core.source import ClientSource, Entry, Pin
+from dataset_serialization._store.core.stored import Stored
 from dataset_serialization._store.published import commit as commits
 from dataset_serialization._store.published.commit import Commit
 from dataset_serialization._store.published.pins import PinRecords
 from dataset_serialization._store.published.shards import Receipt, ShardWriter
-from dataset_serialization._store.source import ClientSource, Entry, Pin
-from dataset_serialization._store.stored import Stored
 
 Rewrite = Callable[[Stored], Stored]
 

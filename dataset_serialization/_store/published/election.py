@@ -19,7 +19,7 @@ import secrets
 import time
 from collections.abc import Iterable, Mapping
 
-from dataset_serialization._store import arguments
+from dataset_serialization._store.core import arguments
 from dataset_serialization._store.published import folder as folders
 from dataset_serialization._store.published import records
 from dataset_serialization._store.published.folder import Folder

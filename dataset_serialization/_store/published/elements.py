@@ -13,8 +13,8 @@ from dataset_serialization._rows.form import Form
 from dataset_serialization._rows.leaves import Leaf
 from dataset_serialization._rows.strings import Array, Strings
 from dataset_serialization._rows.table import Stacked, Table
-from dataset_serialization._store import stored_rows
-from dataset_serialization._store.stored import Stored
+from dataset_serialization._store.core import stored_rows
+from dataset_serialization._store.core.stored import Stored
 from dataset_serialization._structure import containers
 
 

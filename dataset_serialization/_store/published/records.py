@@ -9,7 +9,7 @@ from zlib_ng import zlib_ng
 
 from dataset_serialization._errors import CorruptDataError, SizeLimitError
 from dataset_serialization._io.file_io import Buffer
-from dataset_serialization._store.stored import Facts
+from dataset_serialization._store.core.stored import Facts
 
 DIGEST_BYTES = 16  # A file is named by this much of its SHA-256.
 EXTENT = struct.Struct("<QQ8s")

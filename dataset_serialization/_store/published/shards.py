@@ -12,12 +12,12 @@ from zlib_ng import zlib_ng
 from dataset_serialization._errors import parsing
 from dataset_serialization._io import file_io
 from dataset_serialization._io.file_io import Buffer
-from dataset_serialization._store import arguments
+from dataset_serialization._store.core import arguments
+from dataset_serialization._store.core.stored import Facts, Stored
 from dataset_serialization._store.published import folder as folders
 from dataset_serialization._store.published import pages, records
 from dataset_serialization._store.published.folder import Folder
 from dataset_serialization._store.published.records import DIGEST_BYTES, NO_GRAPH, Extent
-from dataset_serialization._store.stored import Facts, Stored
 
 MOST_CLIENTS = 5000
 FULL_BYTES = 128 * 2**20

@@ -9,15 +9,15 @@ from typing import Any
 
 from dataset_serialization._errors import parsing
 from dataset_serialization._io import urls
-from dataset_serialization._store import arguments
+from dataset_serialization._store.core import arguments
+from dataset_serialization._store.core.source import ClientSource, Entry, Pin, T
+from dataset_serialization._store.core.stored import Stored
 from dataset_serialization._store.published import folder as folders
 from dataset_serialization._store.published import records, root
 from dataset_serialization._store.published.folder import Folder
 from dataset_serialization._store.published.index import Cache, Index
 from dataset_serialization._store.published.pins import PinRecords
 from dataset_serialization._store.published.records import DIGEST_BYTES, NO_GRAPH, Extent
-from dataset_serialization._store.source import ClientSource, Entry, Pin, T
-from dataset_serialization._store.stored import Stored
 
 _GROUP_CLIENTS, _GROUP_BYTES = 256, 32 * 2**20
 _HASHED_AT_ONCE = 16 * 2**20

@@ -4,12 +4,12 @@ import marshal
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dataset_serialization._store import arguments
-from dataset_serialization._store.source import Entry
+from dataset_serialization._store.core import arguments
+from dataset_serialization._store.core.source import Entry
+from dataset_serialization._store.core.stored import Facts
 from dataset_serialization._store.sqlite import contents
 from dataset_serialization._store.sqlite.connection import Connection
 from dataset_serialization._store.sqlite.contents import FACT_COLUMNS, PAGE_ROWS
-from dataset_serialization._store.stored import Facts
 
 _ENTRIES = f"SELECT clients.id, content, {FACT_COLUMNS} FROM clients LEFT JOIN contents ON contents.id = content"
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from dataset_serialization._errors import CorruptDataError
 from dataset_serialization._io.file_io import CHUNK_BYTES
+from dataset_serialization._store.core.stored import Facts, Stored
 from dataset_serialization._store.sqlite import chunks, schema
 from dataset_serialization._store.sqlite.connection import Connection
-from dataset_serialization._store.stored import Facts, Stored
 
 FACT_COLUMNS = "cardinality, reads_outside_files, draws_unseeded"
 PAGE_ROWS = 500  # Also the number of parameters in one statement, which older SQLite limits to 999.

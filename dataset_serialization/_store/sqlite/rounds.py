@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from dataset_serialization._errors import CorruptDataError, parsing
-from dataset_serialization._store import arguments
-from dataset_serialization._store.source import Pin
+from dataset_serialization._store.core import arguments
+from dataset_serialization._store.core.source import Pin
+from dataset_serialization._store.core.stored import Stored
 from dataset_serialization._store.sqlite import clients, contents, schema
 from dataset_serialization._store.sqlite.connection import Connection
-from dataset_serialization._store.stored import Stored
 
 _THE_ROUND = "run = ? AND number = ?"
 

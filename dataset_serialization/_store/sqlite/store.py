@@ -7,12 +7,12 @@ from typing import Any
 
 from dataset_serialization._errors import CorruptDataError, parsing
 from dataset_serialization._io import file_io
-from dataset_serialization._store import arguments
-from dataset_serialization._store.source import ClientSource, Entry, Pin, T
+from dataset_serialization._store.core import arguments
+from dataset_serialization._store.core.source import ClientSource, Entry, Pin, T
+from dataset_serialization._store.core.stored import Stored
 from dataset_serialization._store.sqlite import clients, contents, rounds, schema
 from dataset_serialization._store.sqlite.connection import Connection
 from dataset_serialization._store.sqlite.database import DEFAULT_TIMEOUT, Database
-from dataset_serialization._store.stored import Stored
 
 _BATCH_BYTES = 2**22
 _CACHE_KILOBYTES = 2**15

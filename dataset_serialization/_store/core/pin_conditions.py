@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from dataset_serialization._errors import SerializationError, parsing
 from dataset_serialization._io import file_io
-from dataset_serialization._store import stored
-from dataset_serialization._store.stored import Facts, Stored
+from dataset_serialization._store.core import stored
+from dataset_serialization._store.core.stored import Facts, Stored
 
 _SECOND = 10**9
 _CLOCK_TICK = _SECOND // 50  # More than the step of the clock with which Linux stamps a write.

@@ -13,8 +13,8 @@ from dataset_serialization._rows import leaves as leaf_kinds
 from dataset_serialization._rows.leaves import Leaf
 from dataset_serialization._rows.packing import Packer
 from dataset_serialization._rows.table import Table
-from dataset_serialization._store import stored
-from dataset_serialization._store.stored import Facts, Stored
+from dataset_serialization._store.core import stored
+from dataset_serialization._store.core.stored import Facts, Stored
 
 
 class RowsFormat:

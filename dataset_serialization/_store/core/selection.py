@@ -4,10 +4,10 @@ import abc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from dataset_serialization._store import arguments, sampling, splits
-from dataset_serialization._store.source import ClientSource, Entry
-from dataset_serialization._store.splits import Split
-from dataset_serialization._store.stored import Stored
+from dataset_serialization._store.core import arguments, sampling, splits
+from dataset_serialization._store.core.source import ClientSource, Entry
+from dataset_serialization._store.core.splits import Split
+from dataset_serialization._store.core.stored import Stored
 
 Value = TypeVar("Value")
 View = TypeVar("View")

@@ -9,9 +9,9 @@ import numpy as np
 
 from dataset_serialization._errors import parsing
 from dataset_serialization._rows.table import Table
-from dataset_serialization._store import arguments, sampling, stored
-from dataset_serialization._store.source import Entry
-from dataset_serialization._store.stored import Facts, Stored
+from dataset_serialization._store.core import arguments, sampling, stored
+from dataset_serialization._store.core.source import Entry
+from dataset_serialization._store.core.stored import Facts, Stored
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from dataset_serialization._store import arguments
-from dataset_serialization._store.stored import Facts, Stored
+from dataset_serialization._store.core import arguments
+from dataset_serialization._store.core.stored import Facts, Stored
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ class ClientSource(abc.ABC):
 
     @abc.abstractmethod
     def metadata_bytes(self) -> bytes:
-        """Returns what `metadata.encode` wrote, or no bytes."""
+        """Returns what `metadata.pack_metadata` wrote, or no bytes."""
 
     @abc.abstractmethod
     def runs(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Copying a store's clients and pinned rounds, in today's format."""
+"""Copies a whole store: `publish_store`, and the command `convert`."""
 
 import contextlib
 import dataclasses
@@ -9,17 +9,20 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dataset_serialization import _reader
+from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._graph.write.recording import plain_rows, planning
 from dataset_serialization._io import file_io, temporary, urls
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._progress import progress
-from dataset_serialization._store import arguments, opening, stored
+from dataset_serialization._store import opening
+from dataset_serialization._store.core import arguments, stored
+from dataset_serialization._store.core.source import ClientSource, Entry
+from dataset_serialization._store.core.stored import Stored
 from dataset_serialization._store.datasets import encoding
+from dataset_serialization._store.datasets.client_store import ClientStore
 from dataset_serialization._store.published import copying
-from dataset_serialization._store.source import ClientSource, Entry
 from dataset_serialization._store.sqlite import store_file
 from dataset_serialization._store.sqlite.store import SqliteStore, Writer
-from dataset_serialization._store.stored import Stored
 from dataset_serialization._tensorflow import runtime
 
 
@@ -103,3 +106,49 @@ def rewritten(client: Stored, options: WriterOptions) -> Stored:
         if plain_rows.only_decodes_rows(pipeline):
             planning.record_all(pipeline, WriterOptions(None, max_recorded_elements=None))
         return encoding.of_pipeline(pipeline, described.element_spec, described.cardinality, options)
+
+
+def publish_store(
+    store: ClientStore | file_io.Path,
+    url: file_io.Path,
+    *,
+    overwrite: bool = False,
+    storage_options: urls.StorageOptions = None,
+) -> None:
+    """Copies a store's clients, pinned rounds and metadata to a read-only folder that many machines can read by range.
+
+    Readers see the whole store or none of it, whenever this is interrupted.
+
+    Args:
+        store: a `ClientStore`, or its path or URL. It may be a published one.
+        url: an fsspec URL, or a local folder.
+        overwrite: whether to replace a store that is there. One who is reading that gets its data or a `RuntimeError`.
+        storage_options: for fsspec. They also serve `store`, if it is a URL of the same protocol.
+
+    Raises:
+        FileExistsError: the folder holds other things than a store, or a store and `overwrite` is false, or another
+            writer has changed the store meanwhile.
+        CorruptDataError: a client of `store` is damaged.
+
+    Example:
+        >>> publish_store("clients.store", "s3://bucket/clients", overwrite=True)
+    """
+    if not isinstance(store, (ClientStore, str, os.PathLike)):
+        raise TypeError(f"publish_store takes a whole ClientStore, or its path or URL, not a {type(store).__name__}.")
+    location = urls.Location(file_io.as_text(url), storage_options)
+    if isinstance(store, ClientStore):
+        store._clients.source.check_open()
+        return copying.publish(store._clients.source, location, overwrite, _checked)
+    is_alike = file_io.as_text(store).partition("://")[0] == location.url.partition("://")[0]
+    with contextlib.closing(
+        opening.open_source(store, storage_options=storage_options if is_alike else None)
+    ) as source:
+        copying.publish(source, location, overwrite, _checked)
+
+
+def _checked(client: Stored) -> Stored:
+    if client.graph:
+        stored.unpack(client.graph, client.data)
+    else:
+        Archive(client.data).check_the_rest()
+    return client

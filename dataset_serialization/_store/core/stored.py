@@ -7,12 +7,12 @@ The *data* is one client's own, and ends with a checksum of both.
 import functools
 import json
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from zlib_ng import zlib_ng
 
-from dataset_serialization._container import limits, zip_writer
+from dataset_serialization._container import limits, notes, zip_writer
 from dataset_serialization._errors import CorruptDataError, parsing
 from dataset_serialization._io import file_io, memory
 from dataset_serialization._io.file_io import Buffer
@@ -162,3 +162,15 @@ def _inflated(body: memoryview) -> memoryview:
 @functools.lru_cache(maxsize=16)
 def _crc_of(graph: bytes) -> int:
     return zlib_ng.crc32(graph)
+
+
+def pack_metadata(metadata: Mapping[str, Any]) -> bytes:
+    """Returns the user's notes on a store in the form that a blob holds them, with a checksum."""
+    if metadata is None:
+        raise TypeError("metadata must be a dict, not None.")
+    return pack_one(b"", [notes.encode_metadata(metadata)])
+
+
+def unpack_metadata(encoded: bytes) -> dict[str, Any]:
+    """Returns the notes that `pack_metadata` was given. A store that has none holds no bytes."""
+    return notes.decode(b"".join(unpack(b"", encoded)[1]), "the store's metadata") if encoded else {}

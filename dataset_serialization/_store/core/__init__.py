@@ -1,0 +1,1 @@
+"""What both backends and both kinds of view share. Nothing here needs TensorFlow."""
