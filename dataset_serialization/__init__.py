@@ -15,7 +15,7 @@ from dataset_serialization._version import VERSION as _VERSION
 if _typing.TYPE_CHECKING:
     from dataset_serialization._fingerprint import fingerprint
     from dataset_serialization._inspection import DatasetInfo, inspect_dataset
-    from dataset_serialization._pickling import enable_pickling
+    from dataset_serialization._pickled_datasets import enable_pickling
     from dataset_serialization._reader import deserialize_dataset, load_dataset
     from dataset_serialization._store.datasets.building import build_store
     from dataset_serialization._store.datasets.client_store import ClientStore
@@ -54,7 +54,7 @@ _HOMES = {
     "build_store": "_store.datasets.building",
     "coerce_dataset_elements": "_structure.coercion",
     "deserialize_dataset": "_reader",
-    "enable_pickling": "_pickling",
+    "enable_pickling": "_pickled_datasets",
     "fingerprint": "_fingerprint",
     "inspect_dataset": "_inspection",
     "load_dataset": "_reader",

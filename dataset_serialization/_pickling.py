@@ -1,110 +1,60 @@
-"""Pickling of datasets, through the blob format."""
+"""The functions that this package's pickles call when they are loaded.
 
-import dataclasses
-import pickle
-import sys
-import uuid
-import weakref
+A pickle holds the module and the name of a function, so no function here may ever be moved or renamed, or take its
+arguments in another way. In return, all other code is free to move. Each function imports what it needs only when it
+runs, so that any layer can import this module, and so that rows are unpickled without TensorFlow.
+
+The pickles of release 2 name some more, which stay where they are: `_container.rows._File` and `_Bytes`,
+`_rows.rows._reopen` and `from_packed`, `_rows.form._form_of_text`, `_structure.classes._unpickle_rebuilt`, and the
+classes of the partitioners. `tests/releases/test_pickled_names.py` checks both sets.
+"""
+
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
-import tensorflow as tf
-from typing_extensions import Unpack
 
-from dataset_serialization import _reader, _writer
-from dataset_serialization._errors import RecordedStageWarning, SerializationError, warn
-from dataset_serialization._graph.read import compatibility
-from dataset_serialization._options import PicklingOptions, WriterKeywords, shows_writer_options
-from dataset_serialization._structure import codec
-from dataset_serialization._tensorflow import datasets
-
-_PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
-_own_options: PicklingOptions | None = None
-_senders_options = PicklingOptions()
-_last_recordings: "weakref.WeakKeyDictionary[Any, tuple[bytes, bytes]]" = weakref.WeakKeyDictionary()
-_tokens: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+def _module(name: str) -> Any:
+    return importlib.import_module(f"dataset_serialization.{name}")
 
 
-@shows_writer_options(before="carry_code")
-def enable_pickling(*, carry_code: bool = False, **options: Unpack[WriterKeywords]) -> None:
-    """Makes every dataset in this process picklable, with the options of `serialize_dataset`.
-
-    Unpickling a dataset does the same with the sender's options, unless this was called. A pickle is trusted, so
-    its pipeline is allowed whatever it needs.
-
-    Args:
-        carry_code: whether the functions of `from_generator`, `py_function` and `numpy_function` travel as code, so
-            that their stages stay lazy. One that cannot be pickled is recorded.
-    """
-    global _own_options
-    _own_options = PicklingOptions(carry_code=carry_code, **options)
-    _install()
-
-
-def unpickle_dataset(blob: Any, options: dict[str, Any], classes: Sequence[type]) -> tf.data.Dataset:
-    """Stored pickles call this, so its module, its name and its arguments never change."""
-    return _unpickle(blob, options, classes, functions=())
+def unpickle_dataset(blob: Any, options: dict[str, Any], classes: Sequence[type]) -> Any:
+    """Returns the dataset in a blob. `options` are the sender's, and `classes` are those of its elements."""
+    return _module("_pickled_datasets").restore(blob, options, classes)
 
 
 def unpickle_dataset_with_code(
     blob: Any, options: dict[str, Any], classes: Sequence[type], code: Any, python: str
-) -> tf.data.Dataset:
-    """Stored pickles call this, so its module, its name and its arguments never change."""
-    if python != _PYTHON:  # Another version's bytecode can crash the process.
-        raise SerializationError(
-            f"The pickled dataset carries code of {python}, and this is {_PYTHON}. Use the same version of Python on "
-            "both sides, or pickle it without carry_code=True."
-        )
-    return _unpickle(blob, options, classes, pickle.loads(code))
+) -> Any:
+    """Returns a dataset whose stages call the functions in `code`, which the version `python` pickled."""
+    return _module("_pickled_datasets").restore_with_code(blob, options, classes, code, python)
 
 
-def _unpickle(blob: Any, options: dict[str, Any], classes: Sequence[type], functions: Sequence[Any]) -> tf.data.Dataset:
-    global _senders_options
-    known = {field.name for field in dataclasses.fields(PicklingOptions)}
-    _senders_options = PicklingOptions(**{name: value for name, value in options.items() if name in known})
-    _install()
-    return compatibility.importing_libraries(
-        lambda: _reader.read_dataset(memoryview(blob), allow=None, known=classes, functions=functions)
-    )
+def unpickle_rows_of_file(path: str, digest: str) -> Any:
+    """Maps the rows of a blob's file again, unless the file has changed."""
+    return _module("_container.rows")._File(path, digest).reopen()
 
 
-def _install() -> None:
-    # On the base class: copyreg matches exact types, and tf.data loads its subclasses lazily.
-    datasets.Dataset.__reduce_ex__ = _reduce
-    datasets.Dataset.__copy__ = _copy
-    datasets.Dataset.__dask_tokenize__ = _token
+def unpickle_rows_of_blob(blob: bytes, digest: str) -> Any:
+    """Returns the rows of a blob that was given as bytes."""
+    return _module("_container.rows")._Bytes(blob, digest).reopen()
 
 
-def _reduce(dataset: tf.data.Dataset, protocol: int) -> Any:
-    if type(dataset).__reduce__ is not object.__reduce__:
-        return dataset.__reduce__()
-    options = _own_options or _senders_options
-    encoder = codec.Encoder()
-    encoder.encode(dataset.element_spec)
-    blob, code = _blob_and_code(dataset, options)
-    arguments = pickle.PickleBuffer(blob) if protocol >= 5 else blob, dataclasses.asdict(options), encoder.classes
-    return (unpickle_dataset_with_code, (*arguments, code, _PYTHON)) if code else (unpickle_dataset, arguments)
+def unpickle_packed_rows(form: Any, data: bytes) -> Any:
+    """Returns the rows in a packed table, whose `Form` was pickled with it."""
+    return _module("_rows.rows").from_packed(form, data)
 
 
-def _blob_and_code(dataset: tf.data.Dataset, options: PicklingOptions) -> tuple[bytes, bytes]:
-    """Dask and others may pickle an argument twice and send the second, when a one-shot generator is spent."""
-    blob = _writer.write_blob(dataset, options)
-    if 0 in blob.recorded_counts and dataset in _last_recordings:
-        warn("A recorded stage is spent, so the pickle holds this dataset's earlier recording.", RecordedStageWarning)
-        return _last_recordings[dataset]
-    written = b"".join(blob.chunks), blob.code
-    if blob.recorded_counts and 0 not in blob.recorded_counts:
-        _last_recordings[dataset] = written
-    return written
+def unpickle_form(element_spec: str) -> Any:
+    """Returns the `Form` of rows, from the JSON text of their element spec."""
+    return _module("_rows.form")._form_of_text(element_spec)
 
 
-def _copy(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """What `copy.copy` does without `__reduce_ex__`."""
-    twin = object.__new__(type(dataset))
-    vars(twin).update(vars(dataset))
-    return twin
+def unpickle_namedtuple(module: str, name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    """Returns a namedtuple whose class the sender had not loaded. It gets its real class if that is loaded here."""
+    return _module("_structure.classes")._unpickle_rebuilt(module, name, fields, values)
 
 
-def _token(dataset: tf.data.Dataset) -> str:
-    """Without this, Dask would pickle a dataset several times only to name a task."""
-    return _tokens.setdefault(dataset, uuid.uuid4().hex)
+def unpickle_partitioner(name: str, arguments: dict[str, Any]) -> Any:
+    """Returns what the public `partitioners.<name>` returns for these keyword arguments."""
+    return getattr(_module("partitioners"), name)(**arguments)

@@ -19,8 +19,8 @@ from dataset_serialization._graph.ir import ops
 from dataset_serialization._graph.ir.pipeline import Pipeline
 from dataset_serialization._graph.ir.row_sources import RowSource
 from dataset_serialization._graph.runtime import evaluation
+from dataset_serialization._graph.write import carried_code, cycle_lengths, files, seeds
 from dataset_serialization._graph.write.capture import from_stages, resources
-from dataset_serialization._graph.write.passes import carried_code, cycle_lengths, files, resource_copies, seeds
 from dataset_serialization._graph.write.recording import obstacles, plain_rows, planning, recorder
 from dataset_serialization._io import file_io, urls
 from dataset_serialization._options import (
@@ -187,7 +187,7 @@ def _rewrite(pipeline: Pipeline, options: WriterOptions) -> None:
         planning.record(pipeline, reasons, options)
     if not (op_names.isdisjoint(ops.PATH_INPUTS) and op_names.isdisjoint(effects.FILE_ATTRS)):
         files.embed_or_make_absolute(pipeline, options)
-    resource_copies.copy_in(pipeline, captured)
+    resources.copy_in(pipeline, captured)
     if code:
         code.attach()
 

@@ -10,8 +10,8 @@ from collections import abc as _abc
 import tensorflow as _tf
 
 from dataset_serialization._structure import codec as _codec
-from dataset_serialization._tensorflow import composites as _composites
 from dataset_serialization._tensorflow import protos as _protos
+from dataset_serialization._tensorflow import specs as _composites
 from dataset_serialization._tensorflow import specs as _specs
 
 __all__ = ["composite_tensor_from_variant", "composite_tensor_to_variants"]

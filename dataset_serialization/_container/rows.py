@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from dataset_serialization import _pickling
 from dataset_serialization._container import manifest, tensors
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._errors import CorruptDataError, SerializationError, parsing
@@ -24,6 +25,9 @@ class _File:
     def __str__(self) -> str:
         return f"{self.path!r} ({self.digest[:16]})"
 
+    def reduction(self) -> tuple[Any, ...]:
+        return _pickling.unpickle_rows_of_file, (self.path, self.digest)
+
     def reopen(self) -> Rows:
         archive = _mapped(self.path)
         if _digest(archive) != self.digest:
@@ -40,6 +44,9 @@ class _Bytes:
 
     def __str__(self) -> str:
         return f"a blob ({self.digest[:16]})"
+
+    def reduction(self) -> tuple[Any, ...]:
+        return _pickling.unpickle_rows_of_blob, (self.blob, self.digest)
 
     def reopen(self) -> Rows:
         return _rows(Archive(self.blob), self, verify=False)

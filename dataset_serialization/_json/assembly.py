@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from dataset_serialization._json import payloads
-from dataset_serialization._tensorflow import composites, specs
+from dataset_serialization._tensorflow import specs
 
 _SPECS_WITH_OWN_NODES = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec, tf.OptionalSpec, tf.data.DatasetSpec)
 
@@ -57,15 +57,15 @@ def composite(spec: Any, components: Sequence[Any]) -> Any:
     """
     if not isinstance(spec, tf.TypeSpec) or isinstance(spec, _SPECS_WITH_OWN_NODES):
         raise ValueError(f"a {type(spec).__name__} is not the spec of an extension type")
-    expected = composites.component_specs(spec)
+    expected = specs.component_specs(spec)
     if len(expected) != len(components):
         raise ValueError(f"the spec has {len(expected)} components, not {len(components)}")
     for component_spec, component in zip(expected, components, strict=True):
         _check_fits(component_spec, component)
-    value = composites.from_components(spec, components)
-    if not composites.is_composite(value):
+    value = specs.from_components(spec, components)
+    if not specs.is_composite(value):
         raise ValueError(f"a {type(value).__name__} is not a composite tensor")
-    composites.validate(value)
+    specs.validate(value)
     return value
 
 
@@ -82,12 +82,12 @@ def optional(element_spec: Any, contents: Sequence[Any]) -> tf.experimental.Opti
             _check_fits(spec, leaf)
     filled = tf.experimental.Optional.from_value(contents[0])
     # Keep the stored spec, which may be less specific than the value's own.
-    return composites.from_components(tf.OptionalSpec(element_spec), composites.components_of(filled))
+    return specs.from_components(tf.OptionalSpec(element_spec), specs.components_of(filled))
 
 
 def _check_fits(spec: tf.TypeSpec, value: Any) -> None:
     """Raises `ValueError` unless `value` is a tensor or a composite tensor that is compatible with `spec`."""
-    if not (isinstance(value, tf.Tensor) or composites.is_composite(value)):
+    if not (isinstance(value, tf.Tensor) or specs.is_composite(value)):
         raise ValueError(f"a {type(value).__name__} stands where a tensor belongs")
     found = tf.type_spec_from_value(value)
     if isinstance(spec, tf.TensorSpec) != isinstance(found, tf.TensorSpec) or not spec.is_compatible_with(found):

@@ -19,7 +19,7 @@ from dataset_serialization._json.nodes import Kind, UnsupportedValueError
 from dataset_serialization._json.side_files import SideFiles
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._structure import classes, codec, containers
-from dataset_serialization._tensorflow import composites, datasets
+from dataset_serialization._tensorflow import datasets, specs
 from dataset_serialization._writer import serialize_dataset
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -63,12 +63,12 @@ class _Writer:
             return value if _is_text(value) else Kind.TEXT.node(data=self._bytes(value.encode(errors="surrogatepass")))
         if cls is bytes:
             return self._bytes(value)
-        if isinstance(value, (tf.Tensor, tf.Variable)) or composites.is_composite(value):
+        if isinstance(value, (tf.Tensor, tf.Variable)) or specs.is_composite(value):
             return self._tensor_like(value)
         if (cls is np.ndarray or isinstance(value, np.generic)) and value.dtype.name in payloads.SAFETENSORS_DTYPES:
             node = Kind.ARRAY.node(data=self._safetensors(np.asarray(value)))
             return node if cls is np.ndarray else {**node, "scalar": True}
-        return self._container(composites.untracked(value))
+        return self._container(specs.untracked(value))
 
     def _child(self, step: Any, value: Any) -> Any:
         """Encodes an item of a container, with `step` added to the path that an error would name."""
@@ -179,7 +179,7 @@ class _Writer:
         if isinstance(value, tf.experimental.Optional):
             contents = [value.get_value()] if value.has_value() else []
             return Kind.OPTIONAL.node(spec=self._constant(value.element_spec), data=self._items(contents))
-        spec, components = composites.spec_of(value), composites.components_of(value)
+        spec, components = specs.spec_of(value), specs.components_of(value)
         data = self._items(components)
         assembly.composite(spec, components)  # Raises if the reader would refuse it.
         return Kind.COMPOSITE.node(spec=self._constant(spec), data=data)

@@ -4,17 +4,16 @@ import functools
 import inspect
 import json
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from dataset_serialization._container.manifest import TensorEntry
 from dataset_serialization._graph.ir import graph_defs, ops, path_functions
-from dataset_serialization._graph.ir.pipeline import ARGUMENT, Library, Node, Pipeline, make
-from dataset_serialization._graph.write.passes import canonical
-from dataset_serialization._saved_model import file_members, signatures, tensor_members
-from dataset_serialization._structure import codec
+from dataset_serialization._graph.ir.pipeline import ARGUMENT, Library, Node, Pipeline, fill_shape, make
+from dataset_serialization._saved_model import canonical, file_members, tensor_members
+from dataset_serialization._structure import codec, containers
 from dataset_serialization._tensorflow import protos, specs
 
 NAME = "saved_model.pb"
@@ -90,7 +89,7 @@ def _shell(element_spec: str, entries: tuple[TensorEntry, ...], has_files: bool)
     concrete = objects.concrete_functions[_DATASET_FN]
     concrete.canonicalized_input_signature.CopyFrom(specs.encode_structure(((), {})))
     spec = codec.decode(json.loads(element_spec), stand_ins=True)
-    signatures.fill(concrete.output_signature, tf.data.DatasetSpec(spec))
+    _fill_signature(concrete.output_signature, tf.data.DatasetSpec(spec))
     _fill_dataset_fn(graph.graph_def.library.function.add(), entries, has_files)
     if entries or has_files:
         # The one asset is the folder itself.
@@ -117,3 +116,47 @@ def empty_checkpoint() -> dict[str, bytes]:
         files[f"variables/{name}"] = tf.io.read_file(f"{folder}/{name}").numpy()
         tf.io.gfile.remove(f"{folder}/{name}")
     return files
+
+
+_MAX_DEPTH = 16  # Protobuf parses messages to a depth of 100.
+
+
+def _fill_signature(value: protos.StructuredValue, spec: Any, depth: int = 0) -> None:
+    """Describes `spec` in the nearest containers that a SavedModel has, with its leaves in the same order."""
+    if type(spec) is tf.TensorSpec:
+        value.tensor_spec_value.dtype = spec.dtype.as_datatype_enum
+        fill_shape(value.tensor_spec_value.shape, spec.shape)
+    elif isinstance(spec, tf.data.DatasetSpec) and depth < _MAX_DEPTH:
+        value.type_spec_value.type_spec_class = protos.TypeSpecProto.DATA_DATASET_SPEC
+        element_spec, shape = specs.state_of(spec)
+        state = value.type_spec_value.type_state.tuple_value.values
+        _fill_signature(state.add(), element_spec, depth + 2)
+        fill_shape(state.add().tensor_shape_value, shape)
+    elif isinstance(spec, tf.TypeSpec):
+        encoded = specs.encode_built_in(spec) if depth < _MAX_DEPTH else None
+        if encoded is None:
+            flat = [tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in specs.flat_tensor_specs(spec)]
+            _fill_signature(value, flat[0] if len(flat) == 1 else tuple(flat), depth)
+        else:
+            value.CopyFrom(encoded)
+    else:
+        _fill_container(value, spec, depth)
+
+
+def _fill_container(value: protos.StructuredValue, spec: Any, depth: int) -> None:
+    names, children = containers.children(spec) if depth < _MAX_DEPTH else (None, specs.flatten(spec))
+    if names is not None and isinstance(spec, Mapping) and all(type(name) is str and _is_utf8(name) for name in names):
+        value.dict_value.SetInParent()
+        slots = [value.dict_value.fields[name] for name in names]
+    elif names and not isinstance(spec, Mapping) and not any(name.startswith("_") for name in names):
+        value.named_tuple_value.name = name if (name := type(spec).__name__).isidentifier() else "Element"
+        slots = [value.named_tuple_value.values.add(key=name).value for name in names]
+    else:
+        value.tuple_value.SetInParent()
+        slots = [value.tuple_value.values.add() for _ in children]
+    for slot, child in zip(slots, children, strict=True):
+        _fill_signature(slot, child, depth + 1)
+
+
+def _is_utf8(text: str) -> bool:
+    return text.encode(errors="replace").decode() == text

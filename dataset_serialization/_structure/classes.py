@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from dataset_serialization import _pickling
 from dataset_serialization._structure import containers
 
 # A script's classes are in `__main__` for the script, and under another name for whoever imports it.
@@ -62,7 +63,7 @@ def rebuilt_namedtuple(wanted: dict[str, str], fields: tuple[str, ...]) -> Any:
         if cls._fields != fields:
             raise ValueError(f"{fields} are not the fields of a namedtuple")
         cls.__name__, cls.__qualname__ = wanted["name"].rpartition(".")[2], wanted["name"]
-        cls.__reduce__ = lambda self: (_unpickle_rebuilt, (*key, tuple(self)))
+        cls.__reduce__ = lambda self: (_pickling.unpickle_namedtuple, (*key, tuple(self)))
         setattr(cls, _REBUILT_MARK, True)
         _rebuilt[key] = cls
     return cls

@@ -1,13 +1,16 @@
 """What TensorFlow keeps private about its eager runtime: ops and functions."""
 
 import contextlib
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_def_registry
+from tensorflow.python.ops import resource_variable_ops
 
 from dataset_serialization._tensorflow import protos
 
@@ -69,3 +72,83 @@ def registered_ops() -> list[str]:
 def function_def(name: str) -> protos.FunctionDef | None:
     """Returns a copy of a function that was traced in this process."""
     return context.get_function_def(name) if context.context().has_function(name) else None
+
+
+def _without_optimizer() -> bytes:
+    config = tf.compat.v1.ConfigProto()
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return config.SerializeToString()
+
+
+_SETTINGS = ("executor_type", "", "config_proto", _without_optimizer())
+
+
+class Registered:
+    """A function with one result, which TensorFlow knows for as long as this object lives.
+
+    Args:
+        functions: those that it calls, and then the function itself. No other function may have their names.
+    """
+
+    def __init__(self, functions: Sequence[protos.FunctionDef]) -> None:
+        names: list[str] = []
+        self._context = context.context()
+        self._context.ensure_initialized()
+        weakref.finalize(self, _remove, self._context, names).atexit = False
+        for function in functions:
+            self._context.add_function_def(function)
+            names.append(function.signature.name)
+        self._name = names[-1]
+
+    def __call__(self, arguments: list[tf.Tensor]) -> tf.Tensor:
+        return execute.execute(self._name, 1, arguments, _SETTINGS, self._context)[0]
+
+
+def _remove(owner: context.Context, names: list[str]) -> None:
+    for name in reversed(names):
+        owner.remove_function(name)
+
+
+def skip_optimizer(function: protos.FunctionDef) -> None:
+    """tf.data runs a function with this attribute as it is. It optimizes any other anew for each iterator."""
+    function.attr["experimental_ints_on_device"].b = True
+
+
+class _UnnoticedSeed(int):
+    """A stage warns if it takes the global seed from a graph whose seed is true. In eager code it does not warn."""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+@contextlib.contextmanager
+def as_if_eager(refusal: Callable[[], Exception]) -> Iterator[list[tf.Variable]]:
+    """For code that builds a dataset inside a `tf.function` without AutoGraph.
+
+    The functions that it gives to stages are still converted. Iterating over a dataset raises the `refusal`, since a
+    Python loop over a symbolic iterator never ends. A new variable is an eager one, which the yielded list keeps.
+    """
+    graph = tf.compat.v1.get_default_graph()
+    create = graph._create_op_internal
+
+    def create_unless_iterator(op_type: str, *arguments: Any, **keywords: Any) -> Any:
+        if op_type == "MakeIterator":
+            raise refusal()
+        return create(op_type, *arguments, **keywords)
+
+    variables: list[tf.Variable] = []
+
+    def create_eagerly(next_creator: Any, initial_value: Any = None, **keywords: Any) -> tf.Variable:
+        if tf.is_symbolic_tensor(initial_value) and (initial_value := tf.get_static_value(initial_value)) is None:
+            raise TypeError("A variable's first value is computed inside the function. Create the variable outside it.")
+        with tf.init_scope():
+            variables.append(resource_variable_ops.default_variable_creator_v2(initial_value=initial_value, **keywords))
+        return variables[-1]
+
+    graph.seed = None if graph.seed is None else _UnnoticedSeed(graph.seed)
+    graph._create_op_internal = create_unless_iterator
+    try:
+        with ag_ctx.ControlStatusCtx(ag_ctx.Status.UNSPECIFIED), tf.variable_creator_scope(create_eagerly):
+            yield variables
+    finally:
+        del graph._create_op_internal

@@ -1,8 +1,9 @@
 """Moving tensors in and out of TensorFlow with as few copies as it allows."""
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -135,3 +136,24 @@ def variants_as_proto(values: tf.Tensor) -> protos.TensorProto | None:
     holder = tf.raw_ops.TensorDataset(components=[values], output_shapes=[values.shape])
     graph = tf.raw_ops.DatasetToGraphV2(input_dataset=holder).numpy()
     return protos.GraphDef.FromString(graph).node[0].attr["value"].tensor if graph else None
+
+
+_Note = TypeVar("_Note")
+
+
+class Notes(Generic[_Note]):
+    """A `WeakKeyDictionary` for tensors, which have no hash."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, _Note] = {}
+
+    def __contains__(self, tensor: tf.Tensor) -> bool:
+        return id(tensor) in self._by_id
+
+    def __getitem__(self, tensor: tf.Tensor) -> _Note:
+        return self._by_id[id(tensor)]
+
+    def __setitem__(self, tensor: tf.Tensor, note: _Note) -> None:
+        if tensor not in self:
+            weakref.finalize(tensor, self._by_id.pop, id(tensor), None)
+        self._by_id[id(tensor)] = note

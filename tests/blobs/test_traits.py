@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 from tensorflow.python.data.experimental.ops.distribute import compute_batch_size
 
 import dataset_serialization as ds
-from dataset_serialization import _pickling, _reader
+from dataset_serialization import _pickled_datasets, _reader
 from tests import support
 from tests.support import D
 
@@ -40,7 +40,7 @@ class TravelCase(support.TestCase):
         ds.save_dataset(dataset, path, **options)
         yield ds.load_dataset(path, element_spec=dataset.element_spec)
         yield ds.load_dataset(path, mmap=True)
-        function, arguments = _pickling._reduce(ds.load_dataset(path), pickle.DEFAULT_PROTOCOL)
+        function, arguments = _pickled_datasets._reduce(ds.load_dataset(path), pickle.DEFAULT_PROTOCOL)
         yield function(*arguments)
         with ds.ClientStore(path.with_name("store"), "w", **options) as store:
             store["a"] = dataset

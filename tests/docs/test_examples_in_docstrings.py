@@ -13,7 +13,7 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
-from dataset_serialization import _pickling
+from dataset_serialization import _pickled_datasets
 from tests import support
 from tests.releases.test_frozen import public_things
 
@@ -38,7 +38,7 @@ class ExamplesTest(support.TestCase):
         super().setUp()
         self.enter_context(mock.patch.dict(ds.type_specs._registered, clear=True))
         for name in ("_own_options", "_senders_options"):
-            self.enter_context(mock.patch.object(_pickling, name, getattr(_pickling, name)))
+            self.enter_context(mock.patch.object(_pickled_datasets, name, getattr(_pickled_datasets, name)))
 
     @parameterized.named_parameters((name, name) for name in sorted(WITH_EXAMPLES.difference(NEEDS_TFF)))
     def test_example_of(self, name):

@@ -15,7 +15,7 @@ from absl.testing import absltest, parameterized
 from hypothesis import strategies
 
 import dataset_serialization as ds
-from dataset_serialization import _options, _pickling, _reader, tensor_json
+from dataset_serialization import _options, _pickled_datasets, _reader, tensor_json
 from dataset_serialization._graph.ir.path_grants import Grant, Kind
 from dataset_serialization._graph.read import grants
 from dataset_serialization._tensorflow import protos
@@ -448,7 +448,7 @@ class WrittenAgainTest(FoldersTestCase):
         self.assertEqual(values(written(self.restored(self.data), read_from=self.root)), [b"data"] * 2)
 
     def test_pickle_keeps_the_grant(self):
-        sent = _pickling._reduce(self.restored(self.private), pickle.DEFAULT_PROTOCOL)
+        sent = _pickled_datasets._reduce(self.restored(self.private), pickle.DEFAULT_PROTOCOL)
         self.assert_stopped(_reader.read_dataset(sent[1][0], allow=None))
 
     def test_next_reader_can_move_the_files(self):

@@ -9,12 +9,12 @@ from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
 from dataset_serialization._graph.write.capture import checking, from_stages
-from dataset_serialization._tensorflow import stage_probes, stages
+from dataset_serialization._tensorflow import stages
 from tests import pipelines, support
 from tests.support import D, round_trip, values
 
 # TensorFlow 2.14 has no global_shuffle.
-CLASSES = [name for name in stage_probes.EXAMPLES if name != "_GlobalShuffleDataset" or hasattr(D, "global_shuffle")]
+CLASSES = [name for name in stages.EXAMPLES if name != "_GlobalShuffleDataset" or hasattr(D, "global_shuffle")]
 LARGE = 100_000
 
 
@@ -28,19 +28,19 @@ def spread(x):
 
 class StagesTest(support.TestCase):
     def test_every_class_has_a_probe(self):
-        self.assertCountEqual(stage_probes.EXAMPLES, stages.READERS)
+        self.assertCountEqual(stages.EXAMPLES, stages.READERS)
 
     @parameterized.parameters(*CLASSES)
     def test_passes_its_probe(self, name):
         attempt = from_stages._Capture(doubted=set())
-        attempt.run(stage_probes.EXAMPLES[name]())
+        attempt.run(stages.EXAMPLES[name]())
         probed = [node for node, cls in attempt.classes.items() if cls.__name__ == name]
         self.assertNotEmpty(probed, "this TensorFlow keeps other attributes for the stage")
         self.assertTrue(attempt.passes_probe(probed[0]))
 
     @parameterized.parameters(*(name for name in CLASSES if name != "_SnapshotDataset"))
     def test_both_ways_give_the_same_elements(self, name):
-        dataset = stage_probes.EXAMPLES[name]()
+        dataset = stages.EXAMPLES[name]()
         direct, whole = round_trip(dataset), round_trip(support.opaque(dataset))
         sent = support.one_pass(dataset)
         self.assertEqual(support.one_pass(direct), sent)

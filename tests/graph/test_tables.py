@@ -7,7 +7,7 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
-from dataset_serialization._graph.write.capture import tables
+from dataset_serialization._graph.write.capture import resources
 from tests import support
 from tests.pipelines import static_table
 from tests.support import D
@@ -40,11 +40,11 @@ class TablesTest(support.TestCase):
     def test_kind_is_forgotten_with_the_handle(self):
         table = static_table([1], [2])
         handle = tf.identity(table.resource_handle)
-        self.assertEqual(tables.Table.behind(handle).key_dtype, tf.int32)
+        self.assertEqual(resources.Table.behind(handle).key_dtype, tf.int32)
         key = id(handle)
         del handle
         gc.collect()
-        self.assertNotIn(key, tables._KINDS)
+        self.assertNotIn(key, resources._KINDS)
 
     def test_later_entries_travel(self):
         table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, -1)

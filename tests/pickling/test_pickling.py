@@ -16,7 +16,7 @@ from absl.testing import absltest, parameterized
 from joblib.externals import loky
 
 import dataset_serialization as ds
-from dataset_serialization import _pickling
+from dataset_serialization import _pickled_datasets
 from tests import support
 from tests.support import D, values
 
@@ -32,14 +32,14 @@ def produce():
 
 
 def compression_used(dataset):
-    return pickle.loads(pickle.dumps(dataset)), _pickling._senders_options.compression
+    return pickle.loads(pickle.dumps(dataset)), _pickled_datasets._senders_options.compression
 
 
 class PicklingCase(support.TestCase):
     def setUp(self):
         super().setUp()
         for name in ("_own_options", "_senders_options"):
-            self.enter_context(mock.patch.object(_pickling, name, getattr(_pickling, name)))
+            self.enter_context(mock.patch.object(_pickled_datasets, name, getattr(_pickled_datasets, name)))
         ds.enable_pickling()
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 import tensorflow as tf
 
 import dataset_serialization as ds
-from dataset_serialization import _pickling
+from dataset_serialization import _pickled_datasets
 from tests import support
 from tests.replay.support import batch_size
 
@@ -54,7 +54,7 @@ class WaysTest(support.TestCase):
             support.elsewhere(resumed_elsewhere, path, options, checkpoint), (expected[1::2], expected[3::2])
         )
 
-        with mock.patch.object(_pickling, "_own_options", None):
+        with mock.patch.object(_pickled_datasets, "_own_options", None):
             ds.enable_pickling()
             self.assertEqual(first(pickle.loads(pickle.dumps(seeded))), expected[:MOST])
         with ds.ClientStore(folder / "clients.store", "w", embed_files=True) as store:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
-from dataset_serialization import _pickling
+from dataset_serialization import _pickled_datasets
 from testdata import make_blobs, make_release_2
 from tests import support
 from tests.support import TESTDATA
@@ -58,7 +58,7 @@ class FrozenTest(support.TestCase):
     @parameterized.parameters(*WRITERS_OF_2)
     def test_pickle_with_code(self, writer):
         """Python 3.11 wrote it, which is the version that the tests run on."""
-        with mock.patch.object(_pickling, "_senders_options", None):
+        with mock.patch.object(_pickled_datasets, "_senders_options", None):
             dataset = pickle.loads((TESTDATA / "pickle-2" / f"{writer}.pickle").read_bytes())
         self.assertEqual(support.values(dataset.take(3)), [10, 20, 30])
 
@@ -69,9 +69,9 @@ class FrozenTest(support.TestCase):
     @parameterized.parameters(2, 5)
     def test_pickle(self, protocol):
         folder = TESTDATA / "pickle-1"
-        with mock.patch.object(_pickling, "_senders_options", None):
+        with mock.patch.object(_pickled_datasets, "_senders_options", None):
             dataset = pickle.loads((folder / f"protocol-{protocol}.pickle").read_bytes())
-            self.assertEqual(_pickling._senders_options.max_recorded_elements, 7)
+            self.assertEqual(_pickled_datasets._senders_options.max_recorded_elements, 7)
         self.assert_holds(dataset, json.loads((folder / "expected.json").read_text()))
 
     def test_state_of_a_pickled_store(self):

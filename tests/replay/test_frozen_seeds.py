@@ -10,7 +10,7 @@ from unittest import mock
 from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
-from dataset_serialization import _pickling
+from dataset_serialization import _pickled_datasets
 from testdata.make_seeds import FOLDER, contents, two_passes
 from tests import support
 
@@ -53,7 +53,7 @@ class FrozenSeedsTest(support.TestCase):
 
     def test_pickles(self):
         folder = self.unpacked("pickles")
-        with contextlib.chdir(folder), mock.patch.object(_pickling, "_senders_options", None):
+        with contextlib.chdir(folder), mock.patch.object(_pickled_datasets, "_senders_options", None):
             for name, expected in json.loads((FOLDER / "pickles.json").read_text()).items():
                 thing = pickle.loads((folder / "pickles" / name).read_bytes())
                 with thing if hasattr(thing, "close") else contextlib.nullcontext():

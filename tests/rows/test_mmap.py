@@ -13,7 +13,7 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
-from dataset_serialization import _pickling
+from dataset_serialization import _pickled_datasets
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._io import file_io
 from dataset_serialization._saved_model import tensor_members
@@ -118,7 +118,7 @@ class SameDatasetTest(MappingCase):
         ds.save_dataset(mapped.skip(298), path)
         self.assertEqual(values(ds.load_dataset(path, mmap=True)), values(rows().skip(298)))
         path.unlink()
-        function, arguments = _pickling._reduce(mapped.map(lambda row: row["word"]), pickle.DEFAULT_PROTOCOL)
+        function, arguments = _pickled_datasets._reduce(mapped.map(lambda row: row["word"]), pickle.DEFAULT_PROTOCOL)
         self.assertEqual(values(function(*arguments)), [row["word"] for row in values(rows())])
 
     def test_can_be_extended_inside_a_function(self):

@@ -8,7 +8,7 @@ import tensorflow as tf
 from dataset_serialization._graph.ir import graph_defs, ops
 from dataset_serialization._graph.ir.pipeline import ARGUMENT, OUTPUT, Library, Node, make, topological_order
 from dataset_serialization._tensorflow import protos, stages
-from dataset_serialization._tensorflow.functions import skip_optimizer
+from dataset_serialization._tensorflow.runtime import skip_optimizer
 
 _WITHOUT_EFFECT = ("NoOp", stages.NEW_SEED_GENERATOR, stages.NEW_MEMORY_CACHE)
 

@@ -12,9 +12,9 @@ from dataset_serialization._container import manifest
 from dataset_serialization._errors import CorruptDataError, SizeLimitError, parsing
 from dataset_serialization._graph.ir import arrays, graph_defs, handles, ops
 from dataset_serialization._graph.ir.pipeline import Node, Pipeline, constant
-from dataset_serialization._graph.write.passes import canonical
 from dataset_serialization._io.file_io import Buffer
 from dataset_serialization._rows import leaves, strings
+from dataset_serialization._saved_model import canonical
 from dataset_serialization._store.core import stored
 from dataset_serialization._store.core.stored import Stored
 from dataset_serialization._tensorflow import protos, tensors

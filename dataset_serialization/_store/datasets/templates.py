@@ -32,7 +32,7 @@ from dataset_serialization._rows.table import Table
 from dataset_serialization._store.core.stored_rows import RowsFormat
 from dataset_serialization._store.datasets import decoding, instantiation, seeding
 from dataset_serialization._store.datasets.preprocessing import Graph
-from dataset_serialization._tensorflow import functions, protos, specs, variants
+from dataset_serialization._tensorflow import protos, runtime, specs, variants
 
 _MAIN, _PLACEHOLDER = "client", "Placeholder"
 _SMALL_CLIENT_BYTES = 2**22
@@ -84,7 +84,7 @@ class _Template(NamedTuple):
         captured: the tensors and tables that are the same for all clients.
     """
 
-    function: functions.Registered
+    function: runtime.Registered
     placeholders: list[Node]
     nodes: list[Node]
     library: Library
@@ -149,17 +149,17 @@ def _starting_quickly(root: Node, element_spec: Any) -> Node:
     return make("OptionsDataset", [root], serialized_options=settings.SerializeToString(), **declared)
 
 
-def _register(root: Node, library: Library, arguments: Sequence[Node]) -> functions.Registered:
+def _register(root: Node, library: Library, arguments: Sequence[Node]) -> runtime.Registered:
     """Registers the function from the arguments to `root` with TensorFlow, with the functions that it calls."""
     own = Library({name: copy_function(library[name]) for name in library.reachable(topological_order([root]))})
     for function in filter(_only_builds_stages, own.values()):
-        functions.skip_optimizer(function)
+        runtime.skip_optimizer(function)
     own[_MAIN] = protos.FunctionDef()
     graph_defs.fill_function(own[_MAIN], _MAIN, root, [(node, node.dtype) for node in arguments], library)
     # Templates share their steps, and each needs names of its own for their functions.
     renamed = Pipeline(Node(_MAIN, definition=protos.NodeDef(op=_MAIN)), own)
     handles.isolate(renamed)
-    return functions.Registered(list(renamed.library.values()))
+    return runtime.Registered(list(renamed.library.values()))
 
 
 def _only_builds_stages(function: protos.FunctionDef) -> bool:

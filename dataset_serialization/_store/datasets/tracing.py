@@ -24,13 +24,12 @@ from dataset_serialization._graph.ir.pipeline import (
 )
 from dataset_serialization._graph.runtime import evaluation
 from dataset_serialization._graph.write.capture import resources, whole_graph
-from dataset_serialization._graph.write.passes import resource_copies
 from dataset_serialization._options import READ_FILES, WriterOptions
 from dataset_serialization._store.core import stored
 from dataset_serialization._store.core.stored import Facts, Stored
 from dataset_serialization._store.datasets import graph_form
 from dataset_serialization._structure import codec, coercion
-from dataset_serialization._tensorflow import datasets, runtime, specs, tracing, variants
+from dataset_serialization._tensorflow import datasets, runtime, specs, variants
 
 DatasetFn = Callable[[tf.data.Dataset], tf.data.Dataset]
 
@@ -74,7 +73,7 @@ def trace(fn: DatasetFn, element_spec: Any, input_document: Any) -> tuple[Stored
 def _call(fn: DatasetFn, client: tf.data.Dataset, variables: list[tf.Variable]) -> tf.data.Dataset:
     """Calls `fn` during tracing, and explains the errors that tracing causes. New variables go into `variables`."""
     try:
-        with tracing.as_if_eager(lambda: RuntimeError("A dataset can be iterated only in eager mode.")) as created:
+        with runtime.as_if_eager(lambda: RuntimeError("A dataset can be iterated only in eager mode.")) as created:
             result = fn(client)
         variables += created
     except Exception as error:
@@ -144,7 +143,7 @@ def _copy_resources(pipeline: Pipeline) -> None:
         raise SerializationError(
             "fn uses an iterator, or another resource that cannot be copied. Only variables and tables can be."
         )
-    resource_copies.copy_in(pipeline, captured)
+    resources.copy_in(pipeline, captured)
 
 
 def _python_stage(pipeline: Pipeline) -> str:

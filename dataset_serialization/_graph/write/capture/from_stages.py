@@ -8,8 +8,8 @@ import tensorflow as tf
 from dataset_serialization._graph.ir import ops
 from dataset_serialization._graph.ir.pipeline import OPAQUE, Library, Node, Pipeline, constant, make, set_attr
 from dataset_serialization._graph.runtime import restored
-from dataset_serialization._graph.write.capture import checking, comparing, whole_graph
-from dataset_serialization._tensorflow import datasets, protos, runtime, specs, stage_probes, stages, variants
+from dataset_serialization._graph.write.capture import checking, whole_graph
+from dataset_serialization._tensorflow import datasets, protos, runtime, specs, stages, variants
 
 
 def capture(dataset: tf.data.Dataset) -> Pipeline:
@@ -30,11 +30,11 @@ def _passes_probe(cls: type, constructor: object) -> bool:
     attempt = _Capture(doubted=set())
     try:
         with datasets.without_debug_mode():
-            pipeline = attempt.run(stage_probes.EXAMPLES[cls.__name__]())
+            pipeline = attempt.run(stages.EXAMPLES[cls.__name__]())
     except (AttributeError, TypeError, ValueError, tf.errors.OpError):
         return False
     probed = [node for node in pipeline.nodes() if attempt.classes.get(node) is cls]
-    differing = [comparing.differing(node, attempt.calls) for node in probed]
+    differing = [checking.differing_stages(node, attempt.calls) for node in probed]
     return bool(probed) and all(
         found is not None and node not in found for node, found in zip(probed, differing, strict=True)
     )

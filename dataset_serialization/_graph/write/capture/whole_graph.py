@@ -1,6 +1,7 @@
 """Capture through `DatasetToGraphV2`, for stages that do not show their op call and for `tf.compat.v1` graphs."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +11,7 @@ from dataset_serialization._errors import SerializationError
 from dataset_serialization._graph.ir import graph_defs, handles, ops
 from dataset_serialization._graph.ir.pipeline import OPAQUE, Node, Origin, Pipeline, topological_order
 from dataset_serialization._graph.runtime import evaluation
-from dataset_serialization._graph.write import graph_size
-from dataset_serialization._tensorflow import protos, runtime, variants
+from dataset_serialization._tensorflow import protos, runtime, tensors, variants
 
 _IGNORE_EXTERNAL_STATE = 1
 
@@ -69,7 +69,7 @@ def over_another_input(stage: Node, source: Node, most_bytes: float) -> Node | N
     """
     state = handles.own_state_input(stage)
     if state is not None and state.op != "Const":
-        is_cheap = stage.built is not None and graph_size.of_known_data(stage) <= most_bytes
+        is_cheap = stage.built is not None and known_graph_size(stage) <= most_bytes
         written = written_stage(stage.built) if is_cheap else None
         state = written and handles.own_state_input(written)
     if state is None:
@@ -175,3 +175,27 @@ def _refuse_session_handles(graph: Pipeline) -> None:
                 f"The stage {graph.stage_name(stage)} uses a DenseHashTable or an iterator that exists only in a "
                 "session. Use a StaticHashTable or a MutableHashTable, or build the dataset in eager mode."
             )
+
+
+_STAGE_BYTES = 2**10
+
+
+def graph_sizes(nodes: list[Node], unknown: float = math.inf) -> dict[Node, float]:
+    """Takes nodes that come after their inputs. A table, a variable or a variant counts as `unknown` bytes.
+
+    A shared input counts once for each use, as TensorFlow writes it.
+    """
+    sizes: dict[Node, float] = {}
+    for node in nodes:
+        if node.op != "Const":
+            sizes[node] = math.inf if node.op == OPAQUE else _STAGE_BYTES + sum(map(sizes.__getitem__, node.inputs))
+        elif node.value is None:
+            sizes[node] = node.definition.ByteSize()
+        else:
+            size = tensors.byte_size(node.value)
+            sizes[node] = unknown if size == math.inf else size
+    return sizes
+
+
+def known_graph_size(stage: Node) -> float:
+    return graph_sizes(topological_order([stage]), unknown=0)[stage]

@@ -1,15 +1,21 @@
 """Finds the caches that hold, or will hold, other values than a copy's empty cache would be filled with."""
 
+import itertools
+import os
+from collections.abc import Iterator
+
 import tensorflow as tf
 
 from dataset_serialization._graph.analysis import effects, file_names, randomness
-from dataset_serialization._graph.ir import ops, stage_table
+from dataset_serialization._graph.ir import layouts, ops, stage_table
 from dataset_serialization._graph.ir.pipeline import Library, Node, Origin, Pipeline, topological_order
 from dataset_serialization._graph.runtime import evaluation
+from dataset_serialization._graph.write.capture import whole_graph
 from dataset_serialization._graph.write.capture.resources import Resources
-from dataset_serialization._graph.write.recording import cache_contents
-from dataset_serialization._options import READ_FILES
-from dataset_serialization._tensorflow import variants
+from dataset_serialization._graph.write.recording import bounds
+from dataset_serialization._options import READ_FILES, WRITE_FILES
+from dataset_serialization._tensorflow import datasets, protos, specs, variants
+from dataset_serialization._tensorflow.iterator_state import IteratorState
 
 RANDOM_CACHE = "keeps random values"
 
@@ -57,14 +63,83 @@ def _may_be_stale(cache: Node, library: Library) -> bool:
 
 
 def _why_stale(cache: Node, is_changeable: bool, library: Library) -> str | None:
-    filled = cache_contents.is_filled(cache, library)
+    filled = is_filled(cache, library)
     if filled is False:
         return None
     # Where the state is unknown, recording is exact in either case.
     if is_changeable or filled is None:
         return "holds values that its input may not give again"
-    return (
-        None
-        if cache_contents.is_current(cache, library)
-        else "holds values that its input or its files may no longer give"
-    )
+    return None if _is_current(cache, library) else "holds values that its input or its files may no longer give"
+
+
+_COMPARABLE = (tf.TensorSpec, tf.SparseTensorSpec, tf.RaggedTensorSpec)
+_MOST_GRAPH_BYTES = 2**26
+_BATCH_BYTES = 2**22
+_LARGEST_BATCH = 256
+
+
+def is_filled(cache: Node, library: Library) -> bool | None:
+    """Returns None where TensorFlow cannot show it."""
+    if cache.op in stage_table.SNAPSHOT:
+        return _is_snapshot_finished(cache)
+    if not file_names.is_memory_cache(cache):
+        name = cache.scalar("filename")
+        return None if name is None else tf.io.gfile.exists(name + b".index")
+    flat = layouts.flat_specs(cache)
+    if (
+        probe := whole_graph.over_another_input(cache, bounds.raising_stage(flat, library), _MOST_GRAPH_BYTES)
+    ) is not None:
+        try:  # Only an empty cache asks its input.
+            next(variants.elements(variants.without_lookahead(evaluation.variant_of(probe, library)), flat), None)
+        except tf.errors.InvalidArgumentError:
+            return False
+        return True
+    try:
+        return IteratorState(variants.without_lookahead(evaluation.variant_of(cache, library)), flat).is_filled_cache()
+    except tf.errors.OpError:
+        return None
+
+
+def _is_snapshot_finished(snapshot: Node) -> bool | None:
+    """Several pipelines can share a folder. Each has its own place in it, named by the hash of its graph."""
+    folder = snapshot.scalar("path")
+    if folder is not None and not tf.io.gfile.exists(folder):
+        return False
+    written: Node | None = snapshot
+    if not snapshot.attr("hash_valid").b:
+        written = None if snapshot.built is None else whole_graph.written_stage(snapshot.built)
+    if folder is None or written is None:
+        return None
+    path = tf.io.gfile.join(os.fsdecode(folder), str(written.attr("hash").i % 2**64), "snapshot.metadata")
+    return tf.io.gfile.exists(path) and protos.SnapshotMetadata.FromString(tf.io.read_file(path).numpy()).finalized
+
+
+def _is_current(cache: Node, library: Library) -> bool:
+    """Whether a filled cache holds what its input gives now. Nothing tells when it was filled, so this reads both."""
+    writing = ops.BY_EFFECT[WRITE_FILES] - stage_table.CACHE - stage_table.SQL
+    if any(definition.op in writing for definition in library.inside(topological_order([cache]))):
+        return False
+    flat = layouts.flat_specs(cache)
+    leaves = flat if cache.spec is None else specs.flatten(cache.spec)
+    # A nested dataset has no bytes to compare.
+    if not flat or not all(isinstance(leaf, _COMPARABLE) and leaf.dtype != tf.variant for leaf in leaves):
+        return False
+    held, fresh = (_digests(evaluation.variant_of(stage, library), flat) for stage in (cache, cache.inputs[0]))
+    try:
+        return all(one == other for one, other in itertools.zip_longest(held, fresh))
+    except tf.errors.OpError:
+        return False
+
+
+def _digests(variant: tf.Tensor, flat: list[tf.TensorSpec]) -> Iterator[bytes]:
+    @tf.autograph.experimental.do_not_convert
+    def digest(*values: tf.Tensor) -> tf.Tensor:
+        return tf.fingerprint(tf.stack([tf.io.serialize_tensor(tensor) for tensor in values]))
+
+    elements = datasets.VariantDataset(variant, tuple(flat))
+    if all(spec.shape.is_fully_defined() and spec.dtype != tf.variant for spec in flat):
+        size = sum(spec.shape.num_elements() * spec.dtype.size for spec in flat)
+        elements = elements.batch(min(_BATCH_BYTES // (size + 1) + 1, _LARGEST_BATCH))
+    with datasets.without_debug_mode():
+        digests = elements.map(digest).batch(_LARGEST_BATCH)
+    return (batch.numpy().tobytes() for batch in digests)

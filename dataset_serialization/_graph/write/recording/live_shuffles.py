@@ -13,12 +13,21 @@ import math
 import tensorflow as tf
 
 from dataset_serialization._graph.analysis import randomness
-from dataset_serialization._graph.ir import layouts, row_sources, stage_table
-from dataset_serialization._graph.ir.pipeline import Node, Pipeline, constant, make, set_attr, topological_order
+from dataset_serialization._graph.ir import graph_defs, layouts, ops, row_sources, stage_table
+from dataset_serialization._graph.ir.pipeline import (
+    ARGUMENT,
+    Library,
+    Node,
+    Pipeline,
+    constant,
+    make,
+    set_attr,
+    topological_order,
+)
 from dataset_serialization._graph.ir.program_index import Consumers
 from dataset_serialization._graph.ir.row_sources import NUMBER, RowSource
 from dataset_serialization._graph.runtime import evaluation
-from dataset_serialization._graph.write.recording import grouping, places, recorder
+from dataset_serialization._graph.write.recording import places, recorder
 from dataset_serialization._graph.write.recording.bounds import Bounds
 from dataset_serialization._tensorflow import protos, variants
 
@@ -56,7 +65,7 @@ def move(pipeline: Pipeline, reasons: dict[Node, str]) -> Moved:
 
 def _move_behind(obstacle: Node, pipeline: Pipeline, reasons: dict[Node, str], moved: Moved) -> None:
     is_map = obstacle.op in _ONE_TO_ONE
-    if not (is_map or obstacle.op in grouping.OPS) or not _has_no_state(obstacle, pipeline):
+    if not (is_map or obstacle.op in _GROUPED) or not _has_no_state(obstacle, pipeline):
         return
     before = _from_first_reshuffle(obstacle, pipeline)
     if not before or recorder.spec_of(obstacle) is None:
@@ -87,7 +96,7 @@ def _move_behind(obstacle: Node, pipeline: Pipeline, reasons: dict[Node, str], m
     for original in chain:
         if original.op not in _SHUFFLES:
             if original is obstacle and not is_map:
-                stage = grouping.groups_of(obstacle, stage, pipeline.library)
+                stage = _groups_of(obstacle, stage, pipeline.library)
             else:
                 stage = _reading(stage, original)
             if original in reasons:
@@ -101,7 +110,7 @@ def _move_behind(obstacle: Node, pipeline: Pipeline, reasons: dict[Node, str], m
         moved.shuffles.add(last)
     for node in consumers.after([last]):
         node.built = None  # The sender's stage would not read the new ones.
-    last.become(stage if is_map else grouping.flattened(stage, obstacle, pipeline.library))
+    last.become(stage if is_map else _flattened(stage, obstacle, pipeline.library))
     remaining = set(pipeline.nodes()) - {last}
     for node in reasons.keys() - remaining:
         del reasons[node]
@@ -190,3 +199,63 @@ def shuffle_row_numbers(pipeline: Pipeline, moved: Moved) -> None:
                 stage = _reading(stage, shuffle.inputs[0])  # The recording's options.
         stage.spec = shuffle.spec
         shuffle.become(stage)
+
+
+_FILTER = "FilterDataset"
+_GROUPED = frozenset(
+    {_FILTER, "FlatMapDataset", "InterleaveDataset", "LegacyParallelInterleaveDatasetV2"}
+    | {f"ParallelInterleaveDatasetV{version}" for version in (2, 3, 4)}
+)
+_GROUP = tf.TensorSpec([], tf.variant)
+
+
+def _groups_of(stage: Node, source: Node, library: Library) -> Node:
+    """Returns a map over `source` that yields what `stage` makes of each element, as a dataset."""
+    captured = [stage.inputs[position] for position in ops.input_positions(stage.definition, "other_arguments")]
+    types = list(map(tf.as_dtype, stage.attr("Targuments").list.type))
+    function = _keeping_or_not(stage, library) if stage.op == _FILTER else stage.attr("f").func.name
+    groups = row_sources.map_stage(source, function, captured, types, [_GROUP])
+    groups.spec = tf.data.DatasetSpec(recorder.spec_of(stage))
+    groups.label = stage_table.name_of(stage.op)
+    return groups
+
+
+def _keeping_or_not(stage: Node, library: Library) -> str:
+    """Adds a function that returns a dataset of its element, or an empty one if the filter drops that."""
+    predicate, flat = library[stage.attr("predicate").func.name].signature, layouts.flat_specs(stage)
+    arguments = [(Node(ARGUMENT), argument.type) for argument in predicate.input_arg]
+    values, declared = [node for node, _ in arguments], variants.structure(flat)
+    is_kept = make(
+        "StatefulPartitionedCall", values, Tin=[tf.as_dtype(dtype) for _, dtype in arguments], Tout=[tf.bool]
+    )
+    is_kept.definition.attr["f"].func.name = predicate.name
+    count = make("Cast", [is_kept], SrcT=tf.bool, DstT=tf.int64)
+    element = make(
+        "TensorDataset",
+        values[: len(flat)],
+        Toutput_types=declared["output_types"],
+        output_shapes=declared["output_shapes"],
+    )
+    function = protos.FunctionDef()
+    graph_defs.fill_function(function, "", make("TakeDataset", [element, count], **declared), arguments, library)
+    return library.add("kept_by_filter", function)
+
+
+def _flattened(groups: Node, stage: Node, library: Library) -> Node:
+    """Returns a stage that goes through the groups as `stage` went through those that it made."""
+    if stage.op == _FILTER:
+        result = make("FlatMapDataset", [groups], **variants.structure(layouts.flat_specs(stage)))
+    else:
+        captured = ops.input_positions(stage.definition, "other_arguments")
+        inputs = [groups, *stage.inputs[1 + len(captured) :]]
+        result = Node(stage.op, inputs, protos.NodeDef(op=stage.op, attr=stage.definition.attr))
+    function = protos.FunctionDef()
+    group = Node(ARGUMENT)
+    graph_defs.fill_function(function, "", make("Identity", [group], T=tf.variant), [(group, ops.VARIANT)], library)
+    attrs = result.definition.attr
+    for name in ("f", "Targuments"):
+        attrs[name].Clear()
+    attrs["f"].func.name = library.add("recorded_group", function)
+    set_attr(attrs["Targuments"], [])
+    result.spec = stage.spec
+    return result

@@ -2,13 +2,17 @@
 
 import dataclasses
 import math
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from dataset_serialization._graph.analysis import randomness
-from dataset_serialization._graph.ir import stage_table
+from dataset_serialization._graph.ir import ops, stage_table
 from dataset_serialization._graph.ir.pipeline import Node, Pipeline, topological_order
 from dataset_serialization._graph.ir.program_index import Consumers
-from dataset_serialization._graph.write.recording import agreement, caches, recorder
+from dataset_serialization._graph.write.capture import resources
+from dataset_serialization._graph.write.recording import caches, recorder
 from dataset_serialization._graph.write.recording.bounds import Bounds
+from dataset_serialization._tensorflow import tensors
 
 
 @dataclasses.dataclass
@@ -34,7 +38,7 @@ class Place:
 def choose(pipeline: Pipeline, reasons: dict[Node, str], consumers: Consumers) -> list[Place]:
     demand = Bounds(pipeline).demand
     fixed_caches = {stage for stage, why in reasons.items() if why == caches.RANDOM_CACHE}
-    in_step = agreement.Agreement(pipeline, consumers, fixed_caches)
+    in_step = Agreement(pipeline, consumers, fixed_caches)
     places: dict[Node, Place] = {}
     for obstacle, why in reasons.items():
         if obstacle in fixed_caches:
@@ -80,3 +84,100 @@ def _with_a_spec(stage: Node, consumers: Consumers) -> Node:
     while recorder.spec_of(stage) is None and (readers := consumers.of(stage)):
         stage = readers[0] if len(set(readers)) == 1 else consumers.where_branches_join(stage)
     return stage
+
+
+_STATE_BYTES = 64  # A random generator's variable is smaller.
+# These hand on their nth element as the nth, so random ops before and after them still draw for the same one.
+_KEEPING_POSITIONS = (
+    stage_table.TRANSPARENT | stage_table.MAPS | {"RepeatDataset", "ScanDataset", "TakeDataset", "ZipDataset"}
+)
+
+
+class _Stream(NamedTuple):
+    """A series of random values that goes on from pass to pass. Stages with equal seeds draw the same.
+
+    Attributes:
+        drawn_by: the op, `_EPOCHS` or `_VARIABLE`.
+    """
+
+    drawn_by: str
+    seeds: object
+
+
+_EPOCHS, _VARIABLE = "a stage's epochs", "a variable"
+
+
+class Agreement:
+    """`fixed_caches` are the caches over random values, which the writer fills and records."""
+
+    def __init__(self, pipeline: Pipeline, consumers: Consumers, fixed_caches: Collection[Node]) -> None:
+        self._pipeline, self._library = pipeline, pipeline.library
+        self._consumers, self._fixed_caches = consumers, fixed_caches
+        self._resources = resources.find(pipeline)
+        stages = [node for node in consumers.order if node.op != "Const"]
+        self._mutating = {stage for stage in stages if ops.MUTATIONS & self._library.op_names([stage])}
+        self._streams = {stage: streams for stage in stages if (streams := self._streams_of(stage))}
+
+    def widened(self, place: Node) -> Node:
+        """Returns a later stage that has to be recorded with `place`, or `place` itself."""
+        inside = set(topological_order([place]))
+        # Once filled, two such caches stay as they are, whatever they have in common.
+        settled = {place, *self._fixed_caches} if place in self._fixed_caches else {place}
+        for stage in topological_order([self._pipeline.root], settled.__contains__):
+            if stage in inside or stage in settled or stage.op == "Const":
+                continue
+            shared = topological_order(source for source in stage.inputs if source in inside and source is not place)
+            if self._shares_state(inside, [stage, *shared]) or self._agrees(place, inside, stage, shared):
+                return self._consumers.meeting_point(place, stage)
+        return self._joined(place)
+
+    def _shares_state(self, inside: set[Node], outside: list[Node]) -> bool:
+        def used_by(stages: Iterable[Node]) -> set[Node]:
+            return {source for stage in stages for source in stage.inputs if source in self._resources}
+
+        changed = used_by(self._mutating & inside) | used_by(self._mutating.intersection(outside))
+        return bool(changed) and bool(changed & used_by(inside) & used_by(outside))
+
+    def _agrees(self, place: Node, inside: set[Node], stage: Node, shared: list[Node]) -> bool:
+        """Whether `stage`, or the part of `inside` that it also reads, draws what a recorded stage does."""
+        if any(map(randomness.has_epochs, shared)):
+            return True
+        streams = {stream for node in (stage, *shared) for stream in self._streams.get(node, ())}
+        seeds = {stream.seeds for stream in streams}
+        for recorded in inside.intersection(self._streams) if streams else ():
+            if stage in self._consumers.after([recorded]) and recorded not in shared:
+                # In one chain, equal seeds mean nothing unless the same op draws for the same element.
+                aligned = self._consumers.after([recorded], lambda node: node.op in _KEEPING_POSITIONS)
+                if stage in aligned and any(same.drawn_by != _EPOCHS for same in streams & self._streams[recorded]):
+                    return True
+            elif any(stream.seeds in seeds for stream in self._streams[recorded]):
+                return not self._is_mixture(self._consumers.meeting_point(place, stage))
+        return False
+
+    def _joined(self, place: Node) -> Node:
+        """Each branch over a random stage gets values of its own, and one recording would give them all the same."""
+        uncached = [
+            node for node in topological_order([place], lambda node: node.op in stage_table.STORING) if node.is_stage
+        ]
+        if not any(node.op not in stage_table.STORING and randomness.varies(node, self._library) for node in uncached):
+            return place
+        join = self._consumers.where_branches_join(place)
+        takes_turns = any(randomness.has_epochs(node) or node in self._mutating for node in uncached)
+        return place if self._is_mixture(join) and not takes_turns else join
+
+    def _is_mixture(self, stage: Node) -> bool:
+        """Whether the stage picks among its inputs at random, so that it pairs none of their elements."""
+        selector = topological_order(stage.inputs[:1]) if stage.op == "DirectedInterleaveDataset" else []
+        return any("RandomDataset" in node.op for node in selector)
+
+    def _streams_of(self, stage: Node) -> set[_Stream]:
+        streams = {_Stream(_EPOCHS, randomness.seeds(stage))} if randomness.has_epochs(stage) else set()
+        for definition in self._library.inside([stage]):
+            if randomness.is_random(definition.op) and definition.op not in randomness.SEEDED_STAGES:
+                seeds = randomness.seeds(Node(definition.op, definition=definition))
+                streams.update([_Stream(definition.op, seeds)] if any(seeds) else [])
+        for source in stage.inputs if stage in self._mutating else ():
+            variable = self._resources.get(source)
+            if isinstance(variable, resources.Variable) and tensors.byte_size(value := variable.read()) <= _STATE_BYTES:
+                streams.add(_Stream(_VARIABLE, tensors.to_proto(value).SerializeToString()))
+        return streams

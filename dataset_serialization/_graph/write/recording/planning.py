@@ -14,9 +14,8 @@ from dataset_serialization._graph.ir.program_index import Consumers
 from dataset_serialization._graph.runtime import evaluation
 from dataset_serialization._graph.write.capture import from_stages
 from dataset_serialization._graph.write.recording import (
-    first_epoch,
+    bounds,
     frozen_randomness,
-    guard,
     live_shuffles,
     obstacles,
     places,
@@ -48,8 +47,8 @@ def record(pipeline: Pipeline, reasons: dict[Node, str], options: WriterOptions)
             raise _freezing_error(place.name, place.why, "a seeded shuffle, of whose elements ignore_errors drops some")
         if count == place.bound and not 0 <= job.cardinality <= place.bound:
             flat = specs.flat_tensor_specs(recorder.spec_of(place.stage))
-            replacement = guard.after(replacement, int(place.bound), job.cardinality, flat, pipeline.library)
-            guard.keep_errors_in_order(consumers.after([place.stage]))
+            replacement = bounds.with_end_guard(replacement, int(place.bound), job.cardinality, flat, pipeline.library)
+            bounds.keep_errors_in_order(consumers.after([place.stage]))
         replacements.append(replacement)
     for place, replacement in zip(chosen, replacements, strict=True):
         replacement.spec = place.stage.spec
@@ -73,7 +72,7 @@ def _checked_job(
                 f"part of the pipeline. So all up to {pipeline.stage_name(place.stage)} has to be recorded, but it "
                 "never ends. Bound it with take(), put repeat() after it, or give each part a seed of its own."
             )
-        stage = first_epoch.rewound(place.stage, pipeline.library, reasons)
+        stage = frozen_randomness.rewound(place.stage, pipeline.library, reasons)
         job = recorder.Job(pipeline, stage, place.name, place.bound, options)
     _check_freezes_nothing(place.name, place.why, place.stage, pipeline, options)
     return job
@@ -81,7 +80,7 @@ def _checked_job(
 
 def _check_freezes_nothing(name: str, why: str, last: Node, pipeline: Pipeline, options: WriterOptions) -> None:
     """Refuses a recording of the stages up to `last` that would fix their randomness, unless the caller allows it."""
-    if options.record == "python" and (random := frozen_randomness.find(last, pipeline.library)):
+    if options.record == "python" and (random := frozen_randomness.first_random_stage(last, pipeline.library)):
         raise _freezing_error(name, why, f"the stage {pipeline.stage_name(random)}")
 
 
@@ -111,7 +110,7 @@ def _advising(why: str) -> Iterator[None]:
 def record_all(pipeline: Pipeline, options: WriterOptions) -> None:
     """Replaces the whole pipeline with its elements."""
     name, pipeline.root.spec = pipeline.stage_name(pipeline.root), pipeline.element_spec
-    job = recorder.Job(pipeline, first_epoch.rewound(pipeline.root, pipeline.library), name, math.inf, options)
+    job = recorder.Job(pipeline, frozen_randomness.rewound(pipeline.root, pipeline.library), name, math.inf, options)
     pipeline.root = job.run(recorder.Meter(options))
     pipeline.recorded = [name]
 

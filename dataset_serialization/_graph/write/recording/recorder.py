@@ -15,7 +15,7 @@ from dataset_serialization._graph.ir import arrays, layouts, ops
 from dataset_serialization._graph.ir.pipeline import Library, Node, Pipeline, make, topological_order
 from dataset_serialization._graph.ir.row_sources import Batches, RowSource
 from dataset_serialization._graph.runtime import evaluation
-from dataset_serialization._graph.write.recording import fetching, tuning
+from dataset_serialization._graph.write.recording import fetching
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._progress import progress
 from dataset_serialization._rows import checking
@@ -119,7 +119,7 @@ class Job:
             variant = tf.raw_ops.TakeDataset(input_dataset=variant, count=count, **variants.structure(flat))
             variant = variants.without_lookahead(variant)
         elif may_add_stages:
-            variant = variants.for_one_pass(variant, not tokens and tuning.is_worth_it(covered, self._library))
+            variant = variants.for_one_pass(variant, not tokens and _gains_from_tuning(covered, self._library))
         with callbacks.collected_errors(tokens) as errors:
             try:
                 tables = fetching.tables(variant, self._leaves, may_add_stages and not tokens, meter)
@@ -177,3 +177,22 @@ def record_iteration(dataset: tf.data.Dataset, name: str, options: WriterOptions
     table = meter.collect(name, None, leaves, (fetching.table_of_one(leaves, flat, meter) for flat in elements))
     root = _in_place_of(datasets.variant_of(dataset), leaves, table, library)
     return Pipeline(root, library, spec, recorded=[name], recorded_counts=[table.count])
+
+
+# A map within both limits takes less time for an element than handing that to another thread does.
+_FEW_OPS = 12
+_FEW_VALUES = 1024
+
+
+def _gains_from_tuning(stages: Iterable[Node], library: Library) -> bool:
+    return any(stage.op == "MapDataset" and not _is_light(stage, library) for stage in stages)
+
+
+def _is_light(stage: Node, library: Library) -> bool:
+    taken, given = layouts.flat_specs(stage.inputs[0]), layouts.flat_specs(stage)
+    # A string or a variant may hold any amount of work, such as an image to decode.
+    if not taken or any(spec.dtype in (tf.string, tf.variant) for spec in taken):
+        return False
+    if not all(spec.shape.is_fully_defined() and spec.shape.num_elements() <= _FEW_VALUES for spec in taken + given):
+        return False
+    return len(list(library.inside([stage]))) <= _FEW_OPS

@@ -14,7 +14,7 @@ from dataset_serialization._graph.ir.pipeline import Node, Pipeline, constant, m
 from dataset_serialization._graph.runtime import evaluation
 from dataset_serialization._graph.write.capture import whole_graph
 from dataset_serialization._graph.write.recording import frozen_randomness
-from dataset_serialization._tensorflow import iterator_state, notes, specs, variants
+from dataset_serialization._tensorflow import iterator_state, specs, tensors, variants
 from dataset_serialization._tensorflow.iterator_state import IteratorState
 
 # Reading one slot of a shuffle's buffer takes as long as writing about this many bytes of a graph.
@@ -22,9 +22,9 @@ _BYTES_FOR_A_SLOT = 2**12
 _SMALL_BUFFER = 100
 _MOST_GRAPH_BYTES = 2**29
 # A dataset keeps the seeds of its random sources, so they are read once, by one thread.
-_source_seeds: notes.Notes[list[iterator_state.Seeds] | None] = notes.Notes()
+_source_seeds: tensors.Notes[list[iterator_state.Seeds] | None] = tensors.Notes()
 # What the writer drew for a source whose seeds are hidden. It is kept, so that splits that are written apart agree.
-_drawn: notes.Notes[int] = notes.Notes()
+_drawn: tensors.Notes[int] = tensors.Notes()
 _lock = threading.RLock()
 
 

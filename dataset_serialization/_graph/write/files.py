@@ -8,13 +8,12 @@ import tensorflow as tf
 from dataset_serialization._graph.analysis import effects, file_names, randomness
 from dataset_serialization._graph.analysis.string_sources import Tracer
 from dataset_serialization._graph.ir import layouts, ops, path_functions, stage_table
-from dataset_serialization._graph.ir.pipeline import File, Node, Pipeline, topological_order
+from dataset_serialization._graph.ir.pipeline import File, Library, Node, Pipeline, topological_order
 from dataset_serialization._graph.runtime import evaluation
-from dataset_serialization._graph.write.passes import attribute_files
-from dataset_serialization._graph.write.recording import cache_contents, planning
+from dataset_serialization._graph.write.recording import caches, planning
 from dataset_serialization._io import file_io
 from dataset_serialization._options import DEFAULT_MAX_ELEMENTS, READ_FILES, WriterOptions
-from dataset_serialization._tensorflow import tensors, variants
+from dataset_serialization._tensorflow import protos, tensors, variants
 
 
 def embed_or_make_absolute(pipeline: Pipeline, options: WriterOptions) -> None:
@@ -22,7 +21,7 @@ def embed_or_make_absolute(pipeline: Pipeline, options: WriterOptions) -> None:
         uses = _reads(pipeline, options.embed_files)
         reasons = {stage: why for use in uses if (why := _why_record(use, options.embed_files)) for stage in use.stages}
         if options.embed_files:
-            reasons |= attribute_files.not_embeddable(pipeline) | _filled_snapshots(uses, pipeline)
+            reasons |= _unembeddable_attributes(pipeline) | _filled_snapshots(uses, pipeline)
         if not reasons:
             break
         # Once the first of them are recorded, the paths of the others may be known.
@@ -30,7 +29,7 @@ def embed_or_make_absolute(pipeline: Pipeline, options: WriterOptions) -> None:
         planning.record(pipeline, first, options)
     if options.embed_files:
         _embed(pipeline, [use for use in uses if use.node.op in file_names.EMBEDDABLE])
-        attribute_files.embed(pipeline)
+        _embed_attributes(pipeline)
         uses = [use for use in uses if use.node.op not in file_names.EMBEDDABLE]
     _keep_paths(pipeline, uses)
 
@@ -74,9 +73,7 @@ def _why_record(use: file_names.PathUse, embedding: bool) -> str | None:
 
 def _filled_snapshots(uses: list[file_names.PathUse], pipeline: Pipeline) -> dict[Node, str]:
     snapshots = [use.node for use in uses if use.node.op in stage_table.SNAPSHOT and use.function is None]
-    return {
-        node: "reads a snapshot" for node in snapshots if cache_contents.is_filled(node, pipeline.library) is not False
-    }
+    return {node: "reads a snapshot" for node in snapshots if caches.is_filled(node, pipeline.library) is not False}
 
 
 def _cache_files(use: file_names.PathUse) -> Iterator[str]:
@@ -111,7 +108,7 @@ def _embed(pipeline: Pipeline, uses: list[file_names.PathUse]) -> None:
 
 
 def _keep_paths(pipeline: Pipeline, uses: list[file_names.PathUse]) -> None:
-    paths, folder = attribute_files.make_absolute(pipeline), os.path.join(os.getcwd(), "")
+    paths, folder = _make_attributes_absolute(pipeline), os.path.join(os.getcwd(), "")
     pipeline.reads_outside_files = bool(uses or paths)
     for use in uses:
         if use.node.op == file_names.FOLDER_READER:
@@ -138,3 +135,42 @@ def _is_known_absolute(use: file_names.PathUse) -> bool:
 def _reroute(pipeline: Pipeline, uses: list[file_names.PathUse], function: str) -> None:
     for use in uses:
         path_functions.insert(pipeline.library, function, use.node, use.position, use.function)
+
+
+_DESCRIPTORS = "descriptor_source"
+
+
+def _paths_in_attributes(stages: list[Node], library: Library) -> Iterator[tuple[protos.NodeDef, str, str]]:
+    """Yields each such op, with the name of the attribute and the absolute path."""
+    for definition in library.inside(stages):
+        if (path := effects.file_in_attribute(definition)) is not None:
+            name, _, effect = effects.FILE_ATTRS[definition.op]
+            if effect == READ_FILES:
+                yield definition, name, path if file_io.is_absolute(path) else os.path.join(os.getcwd(), path)
+
+
+def _unembeddable_attributes(pipeline: Pipeline) -> dict[Node, str]:
+    """Returns why, for each stage that has to be recorded for its files to travel."""
+    return {
+        stage: f"opens files with {definition.op}, which cannot be pointed at embedded copies"
+        for stage in pipeline.nodes()
+        for definition, name, _ in _paths_in_attributes([stage], pipeline.library)
+        if name != _DESCRIPTORS
+    }
+
+
+def _embed_attributes(pipeline: Pipeline) -> None:
+    """The attribute can hold the descriptors themselves."""
+    for definition, name, path in _paths_in_attributes(pipeline.nodes(), pipeline.library):
+        if file_io.size_of(path) is None:
+            raise file_names.missing_file(f"The op {definition.op}", path)
+        definition.attr[name].s = b"bytes://" + b"".join(file_io.read_chunks(path))
+
+
+def _make_attributes_absolute(pipeline: Pipeline) -> list[str]:
+    """Returns the paths."""
+    paths = []
+    for definition, name, path in _paths_in_attributes(pipeline.nodes(), pipeline.library):
+        definition.attr[name].s = os.fsencode(path)
+        paths.append(path)
+    return paths

@@ -1,1 +1,0 @@
-"""The writer's other rewrites, one in each file."""
