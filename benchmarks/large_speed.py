@@ -1,8 +1,10 @@
 """Rows larger than memory, beside `Dataset.save`, TFRecord and Grain: `python -m benchmarks.large_speed [KIND ...]`.
 
-The kinds are `rows`, `strings` and `opening`.
+The kinds are `rows`, `strings`, `opening` and `batches`.
 """
 
+import collections
+import functools
 import os
 import pathlib
 import shutil
@@ -10,7 +12,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+import tracemalloc
+from collections.abc import Callable, Iterable
 
 import grain
 import numpy as np
@@ -23,6 +26,7 @@ from benchmarks.measuring import medians, report
 
 ROW_BYTES, BATCH, POOL = 12 * 2**10, 64, 1024
 COUNT = 2**30 // ROW_BYTES
+SMALL_COUNT, SMALL_BATCH = 10**6, 256
 ROUNDS = 2
 
 
@@ -134,7 +138,77 @@ def opening(folder: pathlib.Path) -> None:
     report("  over import tensorflow", f"{times['one row'] / times['tensorflow']:.3f}", "under 0.1")
 
 
+def grain_passes(sources: dict[str, object], batch_size: int) -> dict[str, Callable[[], object]]:
+    """Returns one shuffled pass of Grain over each source, with no threads, as it is fastest on a warm cache."""
+
+    def one_pass(source: object) -> None:
+        batches = grain.MapDataset.source(source).shuffle(0).batch(batch_size)
+        consume(batches.to_iter_dataset(grain.ReadOptions(0, 0)))
+
+    return {f"Grain, {name}": functools.partial(one_pass, source) for name, source in sources.items()}
+
+
+def consume(batches: Iterable[object]) -> None:
+    collections.deque(batches, maxlen=0)
+
+
+def report_against_grain(what: str, times: dict[str, float], target: str) -> None:
+    fastest = min(seconds for name, seconds in times.items() if name.startswith("Grain"))
+    report(what, f"{fastest / times['this package']:.1f} times faster than Grain", target)
+    for name, seconds in times.items():
+        report(f"  {name}", f"{seconds:.3f} s")
+
+
+def small_batches(folder: pathlib.Path) -> None:
+    """Times `Rows.batches` on rows of 16 float32 and a label. Grain is given the same arrays, in memory."""
+    draw = np.random.default_rng(0)
+    x, y = draw.random((SMALL_COUNT, 16), np.float32), draw.integers(0, 10, SMALL_COUNT)
+    ds.save_dataset(tf.data.Dataset.from_tensor_slices((x, y)), folder / "small")
+    rows = ds.arrays.load_arrays(folder / "small")
+
+    class InMemory:
+        def __len__(self) -> int:
+            return SMALL_COUNT
+
+        def __getitem__(self, index: int) -> object:
+            return x[index], y[index]
+
+    def with_numpy() -> None:
+        order = np.random.default_rng(0).permutation(SMALL_COUNT)
+        parts = (order[start : start + SMALL_BATCH] for start in range(0, SMALL_COUNT, SMALL_BATCH))
+        consume((x[part], y[part]) for part in parts)
+
+    works = {"this package": lambda: consume(rows.batches(SMALL_BATCH, seed=0)), "NumPy": with_numpy}
+    times = medians(works, 9) | medians(grain_passes({"from memory": InMemory()}, SMALL_BATCH), 1)
+    report_against_grain("batches of small rows", times, "at least 20")
+    report("  over NumPy indexing in memory", f"{times['this package'] / times['NumPy']:.2f}", "at most 2")
+    tracemalloc.start()
+    consume(rows.batches(SMALL_BATCH, seed=0, epochs=2))
+    report("  memory for each row", f"{tracemalloc.get_traced_memory()[1] / SMALL_COUNT:.1f} bytes", "at most 16")
+    tracemalloc.stop()
+
+
+def large_batches(folder: pathlib.Path) -> None:
+    """Times `Rows.batches` on rows of 12 KiB, beside Grain on its own files."""
+    writing = writers("rows", folder)
+    writing["this package"]()
+    writing["Grain"]()
+    rows = ds.arrays.load_arrays(folder / "this package")
+    records = grain.MapDataset.source(grain.sources.ArrayRecordDataSource(str(folder / "Grain")))
+    works = grain_passes({"from ArrayRecord": records.map(lambda row: np.frombuffer(row, np.uint8))}, BATCH)
+    times = medians({"this package": lambda: consume(rows.batches(BATCH, seed=0)), **works}, ROUNDS)
+    report_against_grain("batches of 12 KiB rows", times, "at least 5")
+
+
+KINDS = {
+    "rows": [functools.partial(measure, "rows")],
+    "strings": [functools.partial(measure, "strings")],
+    "opening": [opening],
+    "batches": [small_batches, large_batches],
+}
+
 if __name__ == "__main__":
-    for kind in sys.argv[1:] or ["rows", "strings", "opening"]:
-        with tempfile.TemporaryDirectory() as name:
-            opening(pathlib.Path(name)) if kind == "opening" else measure(kind, pathlib.Path(name))
+    for kind in sys.argv[1:] or KINDS:
+        for benchmark in KINDS[kind]:
+            with tempfile.TemporaryDirectory() as name:
+                benchmark(pathlib.Path(name))

@@ -8,6 +8,7 @@ import numpy as np
 
 from dataset_serialization._rows import leaves as leaf_kinds
 from dataset_serialization._rows import strings
+from dataset_serialization._rows.batching import Schedule
 from dataset_serialization._rows.form import Form
 from dataset_serialization._rows.leaves import Leaf
 from dataset_serialization._rows.strings import Strings
@@ -73,6 +74,40 @@ class Rows:
             raise IndexError(f"There is no row {index} among {count} rows.")
         return self._element(index % count)
 
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        seed: int | None = None,
+        epochs: int | range = 1,
+        start: int = 0,
+        shard: tuple[int, int] | None = None,
+        even_shards: bool = False,
+        drop_remainder: bool = False,
+    ) -> "Batches":
+        """Returns the batches of a training run, as an iterable that has a `len`. Every `iter()` gives the same.
+
+        Each batch is what `rows[[...]]` gives, and none spans two epochs.
+
+        Args:
+            batch_size: the number of rows in a batch.
+            seed: makes each epoch a full shuffle, which depends only on the seed, the epoch's number and `len(rows)`.
+                With none, the rows come in order.
+            epochs: a `range` of epoch numbers, or `n` for `range(n)`.
+            start: leaves out the first batches, before sharding: as many as all the workers together have done.
+            shard: `(index, count)` gives every `count`-th of the remaining batches, from the one at `index`.
+            even_shards: whether to leave out the last batches if there is not one for each worker.
+            drop_remainder: whether to leave out each epoch's short batch.
+
+        Example:
+            >>> rows = ds.arrays.load_arrays(ds.serialize_dataset(tf.data.Dataset.from_tensor_slices(np.arange(5))))
+            >>> [batch.tolist() for batch in rows.batches(2)]
+            [[0, 1], [2, 3], [4]]
+            >>> len(rows.batches(2, seed=7, epochs=10, start=12, shard=(0, 2)))
+            9
+        """
+        return Batches(self, Schedule.checked(batch_size, seed, epochs, start, shard, even_shards, drop_remainder))
+
     def __repr__(self) -> str:
         return f"<Rows: {len(self)} elements{f' of {self._origin}' if self._origin else ''}>"
 
@@ -100,7 +135,7 @@ class Rows:
         for position, leaf in enumerate(self._form.leaves):
             own = [next(columns) for _ in range(1 if leaf.kind == leaf_kinds.DATASET else len(leaf.parts) or 1)]
             if len(own) == 1 and type(own[0]) is Stacked:
-                batch = own[0].values[rows]
+                batch = own[0][rows].values
                 batch = batch.to_numpy() if isinstance(batch, Strings) else batch
             else:
                 numbers = range(rows.start, rows.stop) if isinstance(rows, slice) else rows.tolist()
@@ -108,6 +143,26 @@ class Rows:
             batch.setflags(write=False)
             values.append(batch)
         return self._form.build(values)
+
+
+class Batches:
+    """The batches that `Rows.batches` returns."""
+
+    def __init__(self, rows: Rows, schedule: Schedule) -> None:
+        self._rows, self._schedule = rows, schedule
+
+    def __len__(self) -> int:
+        return len(self._schedule.steps(len(self._rows)))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._rows._batch, self._schedule.selections(len(self._rows)))
+
+    def __repr__(self) -> str:
+        return f"<Batches of {self._schedule.batch_size} from {self._rows!r}>"
+
+    def __reduce__(self) -> Any:
+        """Pickles as the public call that made it, so that a pickle holds no private name."""
+        return operator.methodcaller("batches", **vars(self._schedule)), (self._rows,)
 
 
 for _class in (Ragged, Sparse, Rows):

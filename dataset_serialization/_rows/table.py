@@ -28,7 +28,11 @@ class Stacked:
     values: Array
 
     def __getitem__(self, rows: Selection) -> "Stacked":
-        return Stacked(self.values[rows])
+        values = self.values
+        # `take` is several times faster than indexing for short rows, but first copies an array of any other layout.
+        if type(rows) is np.ndarray and type(values) is np.ndarray and _is_plain(values):
+            return Stacked(values.take(rows, axis=0))
+        return Stacked(values[rows])
 
     def row(self, index: int) -> Any:
         values = self.values
@@ -93,6 +97,12 @@ class Nested:
 
 
 Column = Stacked | Varying | Nested
+
+
+def _is_plain(array: np.ndarray) -> bool:
+    """Returns whether an array's values are aligned, and lie in row-major order with no gaps."""
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned
 
 
 def _cut(offsets: np.ndarray, rows: slice, limit: int) -> tuple[np.ndarray, slice]:
