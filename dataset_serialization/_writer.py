@@ -1,4 +1,8 @@
-"""The way down: dataset -> capture -> rewrite passes -> archive -> bytes."""
+"""Writes a dataset as a blob.
+
+`_graph.write.preparation` captures the dataset and runs the passes. `archive` then lays the pipeline out as the members
+of a zip, which is made piece by piece as its consumer asks, so that large tensors are not copied.
+"""
 
 import contextlib
 import dataclasses
@@ -13,15 +17,13 @@ from typing_extensions import Unpack
 
 from dataset_serialization._container import limits, manifest, notes, zip_writer
 from dataset_serialization._errors import SerializationError, SizeLimitError
-from dataset_serialization._graph import nested_graphs
-from dataset_serialization._graph.analysis import effects, randomness
-from dataset_serialization._graph.ir import ops
-from dataset_serialization._graph.ir.pipeline import Pipeline
+from dataset_serialization._graph.analysis import randomness
+from dataset_serialization._graph.ir import stage_table
+from dataset_serialization._graph.ir.pipeline import Node, Pipeline
 from dataset_serialization._graph.ir.row_sources import RowSource
 from dataset_serialization._graph.runtime import evaluation
-from dataset_serialization._graph.write import carried_code, cycle_lengths, files, seeds
-from dataset_serialization._graph.write.capture import from_stages, resources
-from dataset_serialization._graph.write.recording import obstacles, plain_rows, planning, recorder
+from dataset_serialization._graph.write import preparation
+from dataset_serialization._graph.write.recording import recorder
 from dataset_serialization._io import file_io, urls
 from dataset_serialization._options import (
     DEFAULT_MAX_BYTES,
@@ -43,10 +45,10 @@ _COUNTED_BYTES = 2**26  # A blob up to this size is finished even past the limit
 
 @dataclasses.dataclass
 class Blob:
-    """A blob on its way out.
+    """A blob that is ready to be written.
 
     Attributes:
-        chunks: can be read once, and holds views of the large tensors.
+        chunks: the bytes. They can be read once, and are views of the large tensors.
         recorded_counts: how many elements each recorded stage gave.
         code: the pickled Python functions that its stages call, which only a pickle carries.
     """
@@ -84,7 +86,9 @@ def serialize_dataset(
         SizeLimitError: one of the two limits was passed.
 
     Example:
-        >>> blob = serialize_dataset(tf.data.Dataset.range(3).map(lambda x: 2 * x))
+        >>> blob = ds.serialize_dataset(tf.data.Dataset.range(3).map(lambda x: 2 * x))
+        >>> [int(number) for number in ds.deserialize_dataset(blob)]
+        [0, 2, 4]
     """
     return b"".join(write_blob(dataset, WriterOptions(max_serialized_size_bytes, **options), metadata).chunks)
 
@@ -107,7 +111,9 @@ def save_dataset(
         storage_options: for fsspec, which serves any URL that comes with them or that `tf.io.gfile` does not reach.
 
     Example:
-        >>> save_dataset(tf.data.Dataset.range(3), "numbers.zip", metadata={"split": "train"})
+        >>> ds.save_dataset(tf.data.Dataset.range(3), "numbers.zip", metadata={"split": "train"})
+        >>> ds.inspect_dataset("numbers.zip").metadata
+        {'split': 'train'}
     """
     checked = WriterOptions(**options)
     datasets.check_is_dataset(dataset)
@@ -122,7 +128,7 @@ def write_blob(
     metadata: Mapping[str, Any] | None = None,
     open_spool: OpenFile | None = None,
 ) -> Blob:
-    """Large recordings go to the files that `open_spool` returns, or stay in memory."""
+    """Returns the blob of a dataset. A large recording goes to files from `open_spool`, or else stays in memory."""
     datasets.check_is_dataset(dataset)
     element_spec, notes_of_user = _encoded_spec(dataset.element_spec), notes.encode_metadata(metadata)
     traits = Traits.of(dataset, options)
@@ -148,48 +154,10 @@ def _encoded_spec(element_spec: Any) -> Any:
 
 def prepare(dataset: tf.data.Dataset, options: WriterOptions) -> tuple[Pipeline, int]:
     """Returns a pipeline that means the same in any process, and its cardinality."""
-    if datasets.overrides_iteration(dataset):
-        pipeline = planning.record_iteration(dataset, options)
-    else:
-        pipeline = from_stages.capture(dataset)
-        if options.record == "all":
-            if any(map(randomness.has_epochs, pipeline.nodes())):
-                # The stages are built anew to start at the first epoch, and must not draw other seeds then.
-                seeds.pin(pipeline)
-                seeds.draw_hidden(pipeline)
-            planning.record_all(pipeline, options)
-        else:
-            _rewrite(pipeline, options)
-    plain_rows.store_as_columns(pipeline)
+    pipeline = preparation.prepare(dataset, options)
     if rows := RowSource.of_whole(pipeline.root):
         return pipeline, rows.count
     return pipeline, variants.cardinality(evaluation.variant_of(pipeline.root, pipeline.library))
-
-
-def _rewrite(pipeline: Pipeline, options: WriterOptions) -> None:
-    """Each pass is skipped where the names of the ops show that it has nothing to do."""
-    sender, op_names = pipeline.root.built, pipeline.op_names()
-    if ops.FROM_GRAPH in op_names:
-        nested_graphs.inline(pipeline)
-        op_names = pipeline.op_names()
-    captured = resources.find(pipeline)
-    if not op_names.isdisjoint(randomness.SEEDED_STAGES):
-        seeds.pin(pipeline)
-    if not op_names.isdisjoint(cycle_lengths.OPS):
-        cycle_lengths.pin(pipeline)
-    code = carried_code.Code(pipeline, captured) if options.carry_code and op_names & ops.PYTHON else None
-    reasons = obstacles.find(pipeline, captured, code.failures if code else None)
-    if "RandomDataset" in op_names and (
-        sender is None or planning.record_hidden_seeds(pipeline, reasons, sender, options)
-    ):
-        seeds.draw_hidden(pipeline, reasons)
-    if reasons:
-        planning.record(pipeline, reasons, options)
-    if not (op_names.isdisjoint(ops.PATH_INPUTS) and op_names.isdisjoint(effects.FILE_ATTRS)):
-        files.embed_or_make_absolute(pipeline, options)
-    resources.copy_in(pipeline, captured)
-    if code:
-        code.attach()
 
 
 def archive(
@@ -200,13 +168,12 @@ def archive(
     traits: Traits = NO_TRAITS,
     metadata: bytes = b"",
 ) -> Blob:
+    """Lays a prepared pipeline out as a blob. `element_spec` is the JSON that `codec.encode` returns."""
     nodes = pipeline.nodes()
     functions = pipeline.library.reachable(nodes)
     rows = RowSource.of_whole(pipeline.root)
     large = tensor_members.choose(nodes, set(rows.constants) if rows else ())
-    sources = filter(None, (RowSource.read_by(node) for node in nodes if node.op == "MapDataset"))
-    offsets = {node for source in sources for node in source.offsets}
-    encoded = [tensor_members.Encoded(node.value, node in offsets) for node in large]
+    encoded = _encoded_tensors(large, nodes)
     entries = [tensor.entry for tensor in encoded]
     graph, names = saved_model.encode(pipeline, functions, large, entries, element_spec)
     embedded = {names[function]: group for function, group in pipeline.embedded.items() if function in names}
@@ -226,15 +193,9 @@ def archive(
         ends_in_batch=bool(traits.batch_size),
         writer=_WRITER,
     )
-    small = {manifest.NAME: described.to_bytes(), saved_model.NAME: graph, **saved_model.empty_checkpoint()}
-    limits.check(f"bytes in {manifest.NAME}", len(small[manifest.NAME]), limits.MAX_MANIFEST_BYTES, SizeLimitError)
-    for name, data in ((notes.ATTRIBUTES, traits.attributes), (notes.METADATA, metadata)):
-        limits.check(f"bytes in {name}", len(data), notes.MAX_BYTES, SizeLimitError)
-        small |= {name: data} if data else {}
+    small = _small_members(described, graph, traits.attributes, metadata)
     largest, others = tensor_members.in_order(encoded)
-    members = itertools.chain(
-        largest, itertools.starmap(zip_writer.member, small.items()), others, file_members.members(groups)
-    )
+    members = itertools.chain(largest, small, others, file_members.members(groups))
     data_bytes = sum(sum(tensor.sizes) for tensor in encoded) + sum(file.size or 0 for g in groups for file in g)
     if options.compression is None and data_bytes > _COUNTED_BYTES:
         options.check_size(data_bytes)
@@ -242,12 +203,36 @@ def archive(
     return Blob(described, _within_limit(chunks, options), pipeline.recorded_counts, pipeline.code)
 
 
+def _encoded_tensors(large: Sequence[Node], nodes: Sequence[Node]) -> list[tensor_members.Encoded]:
+    """Returns the large constants as members. Those that are the offsets of rows may be stored more compactly."""
+    sources = filter(None, (RowSource.read_by(node) for node in nodes if node.op in stage_table.MAP))
+    offsets = {node for source in sources for node in source.offsets}
+    return [tensor_members.Encoded(node.value, node in offsets) for node in large]
+
+
+def _small_members(
+    described: manifest.Manifest, graph: bytes, attributes: bytes, metadata: bytes
+) -> list[zip_writer.Member]:
+    """Returns the members that hold no tensor and no file, after checking them against the reader's limits."""
+    small = {manifest.NAME: described.to_bytes(), saved_model.NAME: graph, **saved_model.empty_checkpoint()}
+    limits.check(f"bytes in {manifest.NAME}", len(small[manifest.NAME]), limits.MAX_MANIFEST_BYTES, SizeLimitError)
+    for name, data in ((notes.ATTRIBUTES, attributes), (notes.METADATA, metadata)):
+        if data:
+            limits.check(f"bytes in {name}", len(data), notes.MAX_BYTES, SizeLimitError)
+            small[name] = data
+    return [zip_writer.member(name, data) for name, data in small.items()]
+
+
 def _on_host(members: Iterator[zip_writer.Member], pipeline: Pipeline) -> Iterator[zip_writer.Member]:
-    """Members are encoded as they are written. Until then, `pipeline` keeps their tensors and files alive."""
+    """Yields the members, and encodes each one on the CPU when its turn comes.
+
+    `pipeline` is an argument only so that its tensors and embedded files stay alive until then.
+    """
     yield from members if tf.executing_eagerly() else runtime.each_on_host(members)
 
 
 def _within_limit(chunks: Iterator[file_io.Buffer], options: WriterOptions) -> Iterator[file_io.Buffer]:
+    """Yields the chunks, and raises `SizeLimitError` if they add up to more than the caller allows."""
     size, limit = 0, options.max_serialized_size_bytes
     for chunk in chunks:
         size += len(chunk)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from dataset_serialization._graph.ir import ops
+from dataset_serialization._graph.ir import ops, stage_table
 from dataset_serialization._graph.ir.pipeline import function_references
 from dataset_serialization._tensorflow import protos
 
@@ -25,7 +25,6 @@ _DROPPED_ATTRS = frozenset(
         "forward_function_name",
     }
 )
-_TFRECORD_READERS = ("TFRecordDataset", "TFRecordDatasetV2")
 _TFRECORD_BUFFER_BYTES = 256 * 2**10
 
 
@@ -46,7 +45,7 @@ def normalize(functions: Sequence[protos.FunctionDef], names: dict[str, str]) ->
     }
     for function in functions:
         used = {definition.op for definition in function.node_def}
-        if not used.isdisjoint(_TFRECORD_READERS):
+        if not used.isdisjoint(stage_table.TF_RECORDS):
             _spell_out_buffer_sizes(function)
         is_main = function.signature.name not in names
         # The nodes of the pipeline itself are numbered already.
@@ -71,7 +70,7 @@ def _drop(attrs: dict[str, protos.AttrValue]) -> None:
 
 def _spell_out_buffer_sizes(function: protos.FunctionDef) -> None:
     """TensorFlow 2.22 writes -1 for the default, which 2.14 refuses."""
-    for reader in [definition for definition in function.node_def if definition.op in _TFRECORD_READERS]:
+    for reader in [definition for definition in function.node_def if definition.op in stage_table.TF_RECORDS]:
         source = next((d for d in function.node_def if reader.input[2] == f"{d.name}:output:0"), None)
         if source and source.op == "Const" and tf.make_ndarray(source.attr["value"].tensor) == -1:
             size = function.node_def.add(name=f"{reader.name}/default_buffer_size", op="Const", attr=source.attr)

@@ -1,1 +1,1 @@
-"""From a dataset to a `Pipeline` that means the same in any process."""
+"""The writer's half of the graph code. Start with `preparation`, which lists the passes."""

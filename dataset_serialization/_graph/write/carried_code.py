@@ -1,4 +1,8 @@
-"""Pickles the Python functions that stages call, so that those stages stay lazy in a pickle."""
+"""Pickles the Python functions that stages call, so that those stages stay lazy in a pickle.
+
+before: PyFunc(token="pyfunc_17"), where the token means something only in this process
+after:  PyFunc(token="carried_0"), and `pipeline.code` is the pickled list of the functions
+"""
 
 import contextvars
 import io
@@ -20,7 +24,7 @@ _under_way: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("un
 
 
 class Code:
-    """The functions of a pipeline, as they are before anything is recorded.
+    """The pickled functions of a pipeline. They are pickled before any recording, which could change their state.
 
     Attributes:
         failures: for each stage with a function that cannot be pickled, the reason.
@@ -48,7 +52,7 @@ class Code:
             self._pickled = self._pickle(self._tokens)
 
     def _pickle(self, tokens: list[str]) -> bytes:
-        """One pickle holds them all, so that what they share stays shared."""
+        """Returns one pickle of the functions behind all the tokens, so that what they share stays shared."""
         functions = list(map(callbacks.behind, tokens))
         if any(function is None for function in functions):
             raise pickle.PicklingError("TensorFlow no longer holds the function")
@@ -74,11 +78,14 @@ class Code:
 
 
 def _tokens_in(stages: list[Node], library: Library) -> list[str]:
+    """Returns the token of each Python function that the stages call, once each and in order."""
     calls = (definition for definition in library.inside(stages) if definition.op in ops.PYTHON)
     return list(dict.fromkeys(ops.attr(definition, "token").s.decode() for definition in calls))
 
 
 class _Pickler(cloudpickle.Pickler):
+    """A pickler that refuses what would arrive broken. `handles` are the resources of the TensorFlow stages."""
+
     def __init__(self, file: io.BytesIO, handles: set[bytes]) -> None:
         super().__init__(file)
         self._handles = handles

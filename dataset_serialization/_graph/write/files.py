@@ -1,4 +1,12 @@
-"""Makes the files that a pipeline reads travel with it, or makes their paths mean the same elsewhere."""
+"""Makes the files that a pipeline reads travel with it, or makes their paths mean the same in any working folder.
+
+    before:           TextLineDataset("a.txt")
+    after:            TextLineDataset(absolute_path("a.txt"))
+    with embed_files: TextLineDataset(embedded_path("a.txt"))
+
+A function is put just before each op that opens a file, so the elements still hold the names that the sender's do. A
+few ops name their file in an attribute, such as `decode_proto` its descriptors. Those attributes are rewritten.
+"""
 
 import os
 from collections.abc import Iterator
@@ -17,6 +25,7 @@ from dataset_serialization._tensorflow import protos, tensors, variants
 
 
 def embed_or_make_absolute(pipeline: Pipeline, options: WriterOptions) -> None:
+    """Settles every file that the pipeline reads. A stage whose files cannot be settled is recorded."""
     while True:
         uses = _reads(pipeline, options.embed_files)
         reasons = {stage: why for use in uses if (why := _why_record(use, options.embed_files)) for stage in use.stages}
@@ -35,13 +44,17 @@ def embed_or_make_absolute(pipeline: Pipeline, options: WriterOptions) -> None:
 
 
 def _reads(pipeline: Pipeline, exactly: bool) -> list[file_names.PathUse]:
+    """Returns the places where a file is opened. With `exactly`, stages that pick among paths may be run."""
     tracer = Tracer(pipeline, (lambda stage, component: _list(pipeline, stage, component)) if exactly else None)
     reading = ops.BY_EFFECT[READ_FILES] | stage_table.STORING
     return [use for use in file_names.find(pipeline, tracer) if use.node.op in reading and not use.embedded]
 
 
 def _list(pipeline: Pipeline, stage: Node, component: int) -> list[bytes] | None:
-    """Runs a stage that picks some paths, so that the files of the others stay behind, if that is harmless."""
+    """Returns the paths that a stage picks, so that the files of the others stay behind.
+
+    That takes running the stage, so the result is None unless this is harmless and sure to end.
+    """
     before = topological_order([stage])
     # A shuffle that draws once has its seeds by now, and picks the same paths on every pass.
     if not effects.only_computes([node for node in before if not _is_fixed_draw(node)], pipeline.library):
@@ -55,10 +68,12 @@ def _list(pipeline: Pipeline, stage: Node, component: int) -> list[bytes] | None
 
 
 def _is_fixed_draw(node: Node) -> bool:
+    """Whether this is a random stage that has its seeds, and gives the same on every pass."""
     return node.op in randomness.SEEDED_STAGES and not (randomness.draws_anew(node) or randomness.is_unseeded(node))
 
 
 def _why_record(use: file_names.PathUse, embedding: bool) -> str | None:
+    """Returns why the stages that open a file have to be recorded, or None if they need not be."""
     op = use.node.op
     if op in file_names.LISTINGS and (embedding or not _is_known_absolute(use)):
         return "lists a folder as it runs"
@@ -72,15 +87,18 @@ def _why_record(use: file_names.PathUse, embedding: bool) -> str | None:
 
 
 def _filled_snapshots(uses: list[file_names.PathUse], pipeline: Pipeline) -> dict[Node, str]:
+    """Returns a reason to record each snapshot that is, or may be, on the disk already."""
     snapshots = [use.node for use in uses if use.node.op in stage_table.SNAPSHOT and use.function is None]
     return {node: "reads a snapshot" for node in snapshots if caches.is_filled(node, pipeline.library) is not False}
 
 
 def _cache_files(use: file_names.PathUse) -> Iterator[str]:
+    """Yields the index file of each of a cache's paths that has been filled."""
     return (index for path in use.paths if file_io.size_of(index := f"{path}.index") is not None)
 
 
 def _files_behind(use: file_names.PathUse, path: str) -> Iterator[File]:
+    """Yields the file that a path names, or every file of a folder that `Dataset.save` wrote."""
     source = path if file_io.is_absolute(path) else os.path.join(os.getcwd(), path)
     if use.node.op != file_names.FOLDER_READER or not tf.io.gfile.isdir(source):
         yield File(path, file_io.size_of(source), source=source)
@@ -92,6 +110,7 @@ def _files_behind(use: file_names.PathUse, path: str) -> Iterator[File]:
 
 
 def _embed(pipeline: Pipeline, uses: list[file_names.PathUse]) -> None:
+    """Lists the files to embed, and points the ops that open them at the copies."""
     if not uses:
         return
     files = {}
@@ -108,6 +127,7 @@ def _embed(pipeline: Pipeline, uses: list[file_names.PathUse]) -> None:
 
 
 def _keep_paths(pipeline: Pipeline, uses: list[file_names.PathUse]) -> None:
+    """Lists the files that stay outside the blob with their sizes, and makes their paths absolute."""
     paths, folder = _make_attributes_absolute(pipeline), os.path.join(os.getcwd(), "")
     pipeline.reads_outside_files = bool(uses or paths)
     for use in uses:
@@ -133,6 +153,7 @@ def _is_known_absolute(use: file_names.PathUse) -> bool:
 
 
 def _reroute(pipeline: Pipeline, uses: list[file_names.PathUse], function: str) -> None:
+    """Sends the path of each use through `function` just before the file is opened."""
     for use in uses:
         path_functions.insert(pipeline.library, function, use.node, use.position, use.function)
 
@@ -141,7 +162,7 @@ _DESCRIPTORS = "descriptor_source"
 
 
 def _paths_in_attributes(stages: list[Node], library: Library) -> Iterator[tuple[protos.NodeDef, str, str]]:
-    """Yields each such op, with the name of the attribute and the absolute path."""
+    """Yields each op that names a file to read in an attribute, with that attribute and the absolute path."""
     for definition in library.inside(stages):
         if (path := effects.file_in_attribute(definition)) is not None:
             name, _, effect = effects.FILE_ATTRS[definition.op]
@@ -150,7 +171,7 @@ def _paths_in_attributes(stages: list[Node], library: Library) -> Iterator[tuple
 
 
 def _unembeddable_attributes(pipeline: Pipeline) -> dict[Node, str]:
-    """Returns why, for each stage that has to be recorded for its files to travel."""
+    """Returns a reason to record each stage that names a file in an attribute which cannot hold the file itself."""
     return {
         stage: f"opens files with {definition.op}, which cannot be pointed at embedded copies"
         for stage in pipeline.nodes()
@@ -160,7 +181,7 @@ def _unembeddable_attributes(pipeline: Pipeline) -> dict[Node, str]:
 
 
 def _embed_attributes(pipeline: Pipeline) -> None:
-    """The attribute can hold the descriptors themselves."""
+    """Puts the descriptors of each `decode_proto` or `encode_proto` into its attribute, in place of their path."""
     for definition, name, path in _paths_in_attributes(pipeline.nodes(), pipeline.library):
         if file_io.size_of(path) is None:
             raise file_names.missing_file(f"The op {definition.op}", path)
@@ -168,7 +189,7 @@ def _embed_attributes(pipeline: Pipeline) -> None:
 
 
 def _make_attributes_absolute(pipeline: Pipeline) -> list[str]:
-    """Returns the paths."""
+    """Makes the paths in attributes absolute, and returns them."""
     paths = []
     for definition, name, path in _paths_in_attributes(pipeline.nodes(), pipeline.library):
         definition.attr[name].s = os.fsencode(path)

@@ -1,4 +1,10 @@
-"""Writes down the seeds that unseeded stages drew once and keep, so that the receiver does not draw others."""
+"""Writes down the seeds that unseeded stages drew once and keep, so that the receiver does not draw others.
+
+    before: shuffle(seed=0, seed2=0, reshuffle_each_iteration=False)
+    after:  shuffle(seed=8141..., seed2=-3027..., reshuffle_each_iteration=False)
+
+To TensorFlow, two zeros mean "draw seeds". What it drew shows only in the saved state of an iterator.
+"""
 
 import collections
 import secrets
@@ -9,8 +15,8 @@ from typing import Any
 import tensorflow as tf
 
 from dataset_serialization._graph.analysis import randomness
-from dataset_serialization._graph.ir import layouts
-from dataset_serialization._graph.ir.pipeline import Node, Pipeline, constant, make, topological_order
+from dataset_serialization._graph.ir import build, layouts, stage_table
+from dataset_serialization._graph.ir.pipeline import Node, Pipeline, constant, topological_order
 from dataset_serialization._graph.runtime import evaluation
 from dataset_serialization._graph.write.capture import whole_graph
 from dataset_serialization._graph.write.recording import frozen_randomness
@@ -21,6 +27,8 @@ from dataset_serialization._tensorflow.iterator_state import IteratorState
 _BYTES_FOR_A_SLOT = 2**12
 _SMALL_BUFFER = 100
 _MOST_GRAPH_BYTES = 2**29
+# A new iterator of these leaves its input closed until an element is asked for.
+_OPENING_LATER = stage_table.SHUFFLE | stage_table.SHUFFLE_AND_REPEAT | stage_table.STORING
 # A dataset keeps the seeds of its random sources, so they are read once, by one thread.
 _source_seeds: tensors.Notes[list[iterator_state.Seeds] | None] = tensors.Notes()
 # What the writer drew for a source whose seeds are hidden. It is kept, so that splits that are written apart agree.
@@ -76,6 +84,7 @@ def draw_hidden(pipeline: Pipeline, to_record: Collection[Node] = ()) -> None:
 
 
 def _drawn_for(variant: tf.Tensor | None) -> int:
+    """Returns a random seed, which is the same each time for one variant."""
     if variant is None:
         return secrets.randbits(62)
     with _lock:
@@ -90,15 +99,18 @@ def _set_seeds(stage: Node, seeds: iterator_state.Seeds) -> None:
 
 
 def _pin_stage(stage: Node, pipeline: Pipeline) -> None:
-    """A new iterator of a shuffle shows its seeds, and does not touch its input."""
+    """Pins a stage that is not a source. A new iterator shows its seeds, and does not touch its input.
+
+    Saving that iterator takes time for each slot of a shuffle's buffer. So a large shuffle is asked through a probe: a
+    shuffle of one number that shares its seed generator.
+    """
     flat, slots = layouts.flat_specs(stage), stage.scalar("buffer_size") or 0
     probe = None
     if stage.input("input_dataset") and (stage.built is None or slots > _SMALL_BUFFER):
-        bounds = [constant(bound, tf.int64) for bound in (0, 1, 1)]
-        one_number = make("RangeDataset", bounds, **variants.structure([tf.TensorSpec([], tf.int64)]))
-        probe = whole_graph.over_another_input(stage, one_number, min(slots * _BYTES_FOR_A_SLOT, _MOST_GRAPH_BYTES))
+        most_bytes = min(slots * _BYTES_FOR_A_SLOT, _MOST_GRAPH_BYTES)
+        probe = whole_graph.over_another_input(stage, build.numbers(0, 1), most_bytes)
     if probe is not None:
-        flat = [tf.TensorSpec([], tf.int64)]
+        flat = [build.NUMBER]
         if slots:
             probe.set_input("buffer_size", constant(1, tf.int64))
     variant = variants.without_lookahead(evaluation.variant_of(probe or stage, pipeline.library))
@@ -127,6 +139,10 @@ def _pin_sources(pipeline: Pipeline, has_epochs: bool) -> None:
 
 
 def _read_source_seeds(variant: tf.Tensor, element_spec: Any, has_epochs: bool) -> list[iterator_state.Seeds] | None:
+    """Returns the seeds of the random sources that a new iterator opens, or None if they cannot be read.
+
+    The iterator must leave no trace, so the epochs that it starts are taken back.
+    """
     if variants.starts_warm(variant):
         return None
     flat = specs.flat_tensor_specs(element_spec)
@@ -141,9 +157,9 @@ def _read_source_seeds(variant: tf.Tensor, element_spec: Any, has_epochs: bool) 
 
 def _opened_at_once(stage: Node) -> Iterator[int]:
     """Yields the positions of the inputs that a new iterator of the stage opens."""
-    if stage.op.startswith(("Shuffle", "Cache", "Snapshot")):
+    if stage.op in _OPENING_LATER:
         return
-    if stage.op.startswith(("Zip", "DirectedInterleave")):
+    if stage.op in stage_table.ZIP | stage_table.CHOOSE:
         yield from range(len(stage.inputs))
     elif stage.input("input_dataset"):
         yield 0
@@ -154,18 +170,18 @@ def _separate_branches(root: Node) -> tuple[Node, list[Node]]:
     leads_to_source: set[Node] = set()
     for node in topological_order([root]):
         opened = (node.inputs[position] for position in _opened_at_once(node))
-        if "RandomDataset" in node.op or any(source in leads_to_source for source in opened):
+        if node.op in stage_table.RANDOM or any(source in leads_to_source for source in opened):
             leads_to_source.add(node)
     if root not in leads_to_source:
         return root, []
     sources, pending = [], [new_root := root.copy()]
     while pending:
         node = pending.pop()
-        if "RandomDataset" in node.op and not randomness.is_unseeded_source(node):
+        if node.op in stage_table.RANDOM and not randomness.is_unseeded_source(node):
             sources.append(node)
             continue
         node.built = None  # Run alone, the sender's stage would draw other seeds.
-        if "RandomDataset" in node.op:
+        if node.op in stage_table.RANDOM:
             sources.append(node)
         for position in reversed(list(_opened_at_once(node))):
             source = node.inputs[position]

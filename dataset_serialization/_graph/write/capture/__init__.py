@@ -1,1 +1,1 @@
-"""From a dataset to a `Pipeline`."""
+"""Reads a dataset object into a `Pipeline`, and finds the tables and variables that it uses."""

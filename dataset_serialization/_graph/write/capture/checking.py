@@ -1,7 +1,8 @@
 """Decides which stages cannot be trusted to be what their Python objects say.
 
-TensorFlow's own graph is the truth, but writing it copies the data. So a stage is compared with that graph if its
-data is small or an argument could have changed. Any other is trusted only if its class passed a probe.
+TensorFlow's own graph is the truth, but writing it copies the data. So a stage is compared with that graph if its data
+is small or an argument could have changed. Any other is trusted only if its class passed a probe, which makes the same
+comparison on a small example.
 """
 
 import hashlib
@@ -22,7 +23,7 @@ _COPIED_BYTES = 2**28
 
 
 def doubtful(pipeline: Pipeline, calls: Mapping[Node, stages.Call], passes_probe: Callable[[Node], bool]) -> list[Node]:
-    """Returns the stages that have to be captured from TensorFlow's graph. `calls` has those that were not."""
+    """Returns the stages that have to be captured from TensorFlow's graph. `calls` has those read from objects."""
     nodes = pipeline.nodes()
     sizes = whole_graph.graph_sizes(nodes)
     found: list[Node] = []
@@ -49,6 +50,11 @@ def _fits_protobuf(stage: Node) -> bool:
 
 
 def _is_unchanged(stage: Node, pipeline: Pipeline) -> bool:
+    """Whether a stage that keeps a mutable argument, such as a dict, still describes what was built.
+
+    Raises:
+        SerializationError: it does not, and TensorFlow cannot write what was built either.
+    """
     verdict = _is_as_built(stage, pipeline.library) if _fits_protobuf(stage) else None
     if verdict is not None:
         return verdict
@@ -62,7 +68,7 @@ def _is_unchanged(stage: Node, pipeline: Pipeline) -> bool:
 
 
 def _shows_a_change(stage: Node, library: Library) -> bool:
-    """Checks what can be checked without TensorFlow's graph."""
+    """Whether a stage, built again, differs in what shows without a graph: its cardinality or first element."""
     if not all(
         stages.was_made_before(source.built, stage.built) for source in stage.inputs if source.built is not None
     ):
@@ -135,9 +141,9 @@ _CHOSEN_BY_TENSORFLOW = ("cycle_length", "buffer_output_elements", "prefetch_inp
 
 
 def differing_stages(root: Node, calls: Mapping[Node, stages.Call]) -> list[Node] | None:
-    """Returns the stages up to `root` that are not as in TensorFlow's graph; None if it cannot write one.
+    """Returns the stages up to `root` that differ from TensorFlow's graph, or None if it cannot write one.
 
-    The others take from it the attributes that their Python objects do not keep.
+    The stages that agree take from that graph the attributes that their Python objects do not keep.
     """
     graph = whole_graph.message_of(root.built)
     if graph is None:
@@ -158,7 +164,8 @@ def differing_stages(root: Node, calls: Mapping[Node, stages.Call]) -> list[Node
 
 
 def _same_op(node: Node, theirs: protos.NodeDef, call: stages.Call) -> bool:
-    if node.op != theirs.op.removeprefix("Experimental"):
+    """Whether two nodes have the same op and attributes, after `node` has taken those that it forgot."""
+    if theirs.op not in (node.op, f"Experimental{node.op}"):
         return False
     for name in call.forgotten:
         node.definition.attr[name].CopyFrom(ops.attr(theirs, name))
@@ -170,6 +177,7 @@ def _same_op(node: Node, theirs: protos.NodeDef, call: stages.Call) -> bool:
 
 
 def _same_inputs(node: Node, theirs: list[protos.NodeDef]) -> bool:
+    """Whether two nodes have the same constant inputs. TensorFlow may have replaced an `AUTOTUNE`."""
     if len(node.inputs) != len(theirs):
         return False
     for source, written in zip(node.inputs, theirs, strict=True):
@@ -203,13 +211,17 @@ def _is_as_built(stage: Node, library: Library) -> bool | None:
 
 
 def _built_again(stage: Node, library: Library) -> tf.Tensor:
+    """Returns the variant of a new stage that is built from the node, over the same inputs."""
     twin = stage.copy()
     twin.built = None
     return evaluation.variant_of(twin, library)
 
 
 def _digest(variant: tf.Tensor) -> bytes | None:
-    """TensorFlow numbers each stage in its metadata, so this tells apart two inputs that were built alike."""
+    """Returns a digest of a dataset's graph, or None if TensorFlow cannot write it.
+
+    TensorFlow numbers each stage in its metadata, so this tells apart two inputs that were built alike.
+    """
     graph = whole_graph.message_of(variant)
     if graph is None:
         return None

@@ -1,4 +1,8 @@
-"""From a dataset object to a `Pipeline`."""
+"""Captures a dataset by reading the Python object of each of its stages.
+
+That copies no data, and keeps shared inputs shared. A stage whose object cannot be read or trusted (see `checking`) is
+taken from the graph that TensorFlow writes for it (see `whole_graph`).
+"""
 
 import functools
 from typing import Any
@@ -13,7 +17,10 @@ from dataset_serialization._tensorflow import datasets, protos, runtime, specs, 
 
 
 def capture(dataset: tf.data.Dataset) -> Pipeline:
-    """Returns the graph of `dataset`. Tensors, tables and variables are shared with it, not copied."""
+    """Returns the graph of `dataset`. Tensors, tables and variables are shared with it, not copied.
+
+    It starts again whenever the check doubts another stage, which is then taken from TensorFlow's graph.
+    """
     doubted: set[int] = set()
     while True:
         attempt = _Capture(doubted)
@@ -26,7 +33,10 @@ def capture(dataset: tf.data.Dataset) -> Pipeline:
 
 @functools.cache
 def _passes_probe(cls: type, constructor: object) -> bool:
-    """The constructor is part of the key, since a library can replace it."""
+    """Whether a small example of a stage class is read just as TensorFlow writes it.
+
+    `constructor` is only a part of the cache's key, since a library can replace it.
+    """
     attempt = _Capture(doubted=set())
     try:
         with datasets.without_debug_mode():
@@ -60,6 +70,7 @@ class _Capture:
         self._graphs = whole_graph.Merger(self._pipeline)
 
     def run(self, dataset: tf.data.Dataset) -> Pipeline:
+        """Returns the pipeline. It uses a stack and no recursion, since there may be thousands of stages."""
         descriptions: dict[int, Any] = {}
         pending = [dataset]
         while pending:
@@ -81,6 +92,7 @@ class _Capture:
         return _passes_probe(cls, cls.__init__)
 
     def _node(self, dataset: tf.data.Dataset) -> Any:
+        """Returns the node of a stage that has been added, or None."""
         return self._stages.get(id(datasets.variant_of(dataset)))
 
     def _describe(self, stage: tf.data.Dataset) -> Any:
@@ -105,6 +117,7 @@ class _Capture:
         return call
 
     def _add(self, stage: tf.data.Dataset, description: Any) -> Node:
+        """Returns the node of a stage whose inputs have been added, given what `_describe` returned for it."""
         if datasets.is_dataset(description):
             return self._node(description)
         variant = datasets.variant_of(stage)
@@ -125,6 +138,7 @@ class _Capture:
         return node
 
     def _add_restored(self, loaded: Pipeline) -> Node:
+        """Takes over the functions and files of a dataset that the reader made, and returns its last stage."""
         pipeline = self._pipeline
         pipeline.library.update(loaded.library)
         pipeline.embedded.update(loaded.embedded)
@@ -133,6 +147,7 @@ class _Capture:
         return loaded.root
 
     def _add_call(self, spec: Any, call: stages.Call) -> Node:
+        """Returns the node of an op call whose elements have `spec`, and adds the functions that it calls."""
         arguments = [value if isinstance(value, list) else [value] for value in call.inputs]
         input_types = tuple([tuple([_type_number(item) for item in items]) for items in arguments])
         definition = protos.NodeDef.FromString(_typed_node(call.op, input_types, specs.flat_layout(spec)))
@@ -148,6 +163,7 @@ class _Capture:
         return node
 
     def _input(self, value: Any) -> Node:
+        """Returns the node for one input of a `Call`."""
         if isinstance(value, str):
             return make(value)
         if datasets.is_dataset(value):
@@ -158,6 +174,7 @@ class _Capture:
         return self._constants[id(value)]
 
     def _datasets_in(self, tensor: tf.Tensor) -> Node:
+        """Returns the nodes that build a variant tensor of datasets, as `from_tensor_slices` may hold."""
         if tensor.shape.rank:
             node = make("Pack", list(map(self._datasets_in, tf.unstack(tensor))), N=len(tensor), T=tf.variant)
         else:
@@ -189,6 +206,7 @@ def _type_number(value: Any) -> int:
 
 
 def _sources(description: Any) -> list[tf.data.Dataset]:
+    """Returns the datasets that have to be added before a stage with this description."""
     if not isinstance(description, stages.Call):
         return [] if description is None else [description]
     items = (item for value in description.inputs for item in (value if isinstance(value, list) else [value]))
@@ -200,6 +218,7 @@ def _is_variant(value: Any) -> bool:
 
 
 def _holds_datasets(variant: tf.Tensor) -> bool:
+    """Whether a variant tensor holds datasets, and not ragged tensors or the like."""
     if not variant.shape.num_elements():
         return False
     try:

@@ -1,4 +1,10 @@
-"""Finds the tables, variables and tokenizers behind a pipeline's handles."""
+"""Finds the tables, variables and tokenizers behind a pipeline's handles, and replaces each with a copy.
+
+    before: map(f, <handle of the sender's table>)
+    after:  map(f, AnonymousHashTable() filled with the keys and values)
+
+A handle says little about its resource, so each class here first has to find out what kind it has before it.
+"""
 
 import dataclasses
 import itertools
@@ -13,11 +19,13 @@ from dataset_serialization._graph.ir import build, handles, ops
 from dataset_serialization._graph.ir.pipeline import Library, Node, Origin, Pipeline, constant, make
 from dataset_serialization._graph.runtime import evaluation
 from dataset_serialization._graph.write.capture import whole_graph
-from dataset_serialization._tensorflow import protos, tensors, variants
+from dataset_serialization._tensorflow import protos, tensors
 
 
 @dataclasses.dataclass
 class Variable:
+    """A variable of the sender's."""
+
     handle: tf.Tensor
     dtype: tf.DType
     shape: tf.TensorShape
@@ -30,6 +38,7 @@ class Variable:
             raise SerializationError(f"A variable of the pipeline cannot be read: {error.message}") from error
 
     def to_nodes(self) -> Node:
+        """Returns nodes that build a variable with the present value."""
         variable = make("VarHandleOp", dtype=self.dtype, shape=self.shape)
         handles.make_anonymous(variable)
         ready = make("Identity", [variable], T=tf.resource)
@@ -44,6 +53,8 @@ _KINDS: tensors.Notes[tuple[tf.DType, tf.DType, bool]] = tensors.Notes()
 
 @dataclasses.dataclass
 class Table:
+    """A lookup table of the sender's."""
+
     handle: tf.Tensor
     key_dtype: tf.DType
     value_dtype: tf.DType
@@ -51,7 +62,7 @@ class Table:
 
     @classmethod
     def behind(cls, handle: tf.Tensor) -> "Table | None":
-        """Returns None if the table is gone, or is of a kind that cannot be copied."""
+        """Returns the table that a handle names, or None if it is gone or of a kind that cannot be copied."""
         if handle not in _KINDS:
             if (table := cls._probe(handle)) is None:
                 return None
@@ -60,7 +71,10 @@ class Table:
 
     @classmethod
     def _probe(cls, handle: tf.Tensor) -> "Table | None":
-        """A lookup with the wrong types names the right ones. An export with them would abort the process."""
+        """Finds the types of a table's keys and values.
+
+        A lookup with the wrong types names the right ones in its error. An export with them would abort the process.
+        """
         guess = cls(handle, tf.string, tf.int64)
         error = guess._find_error(tf.constant([], tf.string), [])
         if isinstance(error, tf.errors.NotFoundError):
@@ -71,6 +85,7 @@ class Table:
         return cls(handle, tf.as_dtype(types[1]), tf.as_dtype(types[2])) if types else None
 
     def _takes_removals(self) -> bool:
+        """Whether the table is mutable, which shows when it is asked to remove no keys."""
         try:
             tf.raw_ops.LookupTableRemoveV2(table_handle=self.handle, keys=tf.constant([], self.key_dtype))
         except tf.errors.UnimplementedError:
@@ -80,6 +95,7 @@ class Table:
         return True
 
     def _find_error(self, keys: tf.Tensor, value_shape: list[int]) -> tf.errors.OpError | None:
+        """Looks keys up with a default of that shape, and returns the error, if any."""
         filler = tf.raw_ops.OptionalNone() if self.value_dtype == tf.variant else tf.zeros([], self.value_dtype)
         try:
             tf.raw_ops.LookupTableFindV2(
@@ -114,7 +130,11 @@ class Table:
         return ready
 
     def _dense(self, keys: tf.Tensor, values: tf.Tensor) -> tuple[Node, tf.Tensor, tf.Tensor]:
-        """A `DenseHashTable` exports all its buckets, as matrices, the empty and the deleted ones included."""
+        """Returns an empty copy of a `DenseHashTable`, with the keys and the values to insert.
+
+        Such a table exports all its buckets as matrices, the empty and the deleted ones included. So the shapes and the
+        two reserved keys have to be found by trial.
+        """
         shapes: Any = [[], keys.shape[1:]], [[], values.shape[1:]]
         key_shape, value_shape = next(
             (key_shape, value_shape)
@@ -164,14 +184,18 @@ def _digests(keys: tf.Tensor) -> np.ndarray:
 
 @dataclasses.dataclass
 class SentencePiece:
+    """A SentencePiece model of `tensorflow_text`."""
+
     handle: tf.Tensor
     is_mutable = False
 
     def to_nodes(self) -> Node:
-        """No op reads the model back, but TensorFlow writes it into the graph of a stage that captures the handle."""
-        flat, library = [tf.TensorSpec([], tf.int64)], Library()
-        nothing = make("RangeDataset", [constant(number, tf.int64) for number in (0, 0, 1)], **variants.structure(flat))
-        holder = build.holding(nothing, flat, [self.handle], library)
+        """Returns a node that loads the same model.
+
+        No op reads the model back, but TensorFlow writes it into the graph of a stage that captures the handle.
+        """
+        library = Library()
+        holder = build.holding(build.numbers(0, 0), [build.NUMBER], [self.handle], library)
         graph = whole_graph.message_of(evaluation.variant_of(holder, library))
         for definition in graph.node if graph else ():
             if definition.op == ops.SENTENCEPIECE:
@@ -212,6 +236,7 @@ def find(pipeline: Pipeline) -> Resources:
 
 
 def copy_in(pipeline: Pipeline, resources: Resources) -> None:
+    """Replaces each handle with nodes that build one copy, and gives each shuffle and cache a state of its own."""
     nodes = pipeline.nodes()
     handles.renew_own_state(nodes)
     built = {node: resource.to_nodes() for node in nodes if (resource := resources.get(node))}
@@ -223,7 +248,10 @@ def copy_in(pipeline: Pipeline, resources: Resources) -> None:
 
 
 def _refuse_look_alikes(copies: list[Node], mutable: dict[Node, Node]) -> None:
-    """TensorFlow copies a resource for each use, so equal copies may have been one resource or several."""
+    """Raises `SerializationError` if a mutable resource that TensorFlow copied equals another.
+
+    TensorFlow copies a resource for each use, so equal copies may have been one resource or several.
+    """
     contents = {
         node: [tensors.to_proto(source.tensor()) for source in ready.controls[0].inputs[1:]]
         for node, ready in mutable.items()

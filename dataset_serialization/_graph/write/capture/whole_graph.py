@@ -1,4 +1,7 @@
-"""Capture through `DatasetToGraphV2`, for stages that do not show their op call and for `tf.compat.v1` graphs."""
+"""Asks TensorFlow to write a dataset's graph, with `DatasetToGraphV2`, and estimates how much that would copy.
+
+This captures the stages whose objects do not show their op call, and the datasets of `tf.compat.v1` graphs.
+"""
 
 import functools
 import math
@@ -8,31 +11,35 @@ from typing import Any
 import tensorflow as tf
 
 from dataset_serialization._errors import SerializationError
-from dataset_serialization._graph.ir import graph_defs, handles, ops
+from dataset_serialization._graph.ir import graph_defs, handles, ops, stage_table
 from dataset_serialization._graph.ir.pipeline import OPAQUE, Node, Origin, Pipeline, topological_order
 from dataset_serialization._graph.runtime import evaluation
 from dataset_serialization._tensorflow import protos, runtime, tensors, variants
 
 _IGNORE_EXTERNAL_STATE = 1
+_MUTABLE_TABLES = frozenset({"MutableHashTableV2", "MutableHashTableOfTensorsV2", "MutableDenseHashTableV2"})
 
 
 def _write(variant: tf.Tensor) -> tf.Tensor:
+    """Runs the op that writes the graph, so that it takes stateful functions whatever the options say."""
     # The dataset's own options override the op's policy, so a last stage overrides them in turn.
     lenient = variants.with_options(variant, protos.DatasetOptions(external_state_policy=_IGNORE_EXTERNAL_STATE))
     return tf.raw_ops.DatasetToGraphV2(input_dataset=lenient, external_state_policy=_IGNORE_EXTERNAL_STATE)
 
 
 def _written(variant: tf.Tensor) -> bytes:
+    """Returns the serialized graph of an eager dataset. It is empty if the graph passes 2 GiB."""
     return runtime.call(_traced_write(), variant).numpy()
 
 
 @functools.cache
 def _traced_write() -> Any:
-    """Called eagerly, a dataset's op has no cached kernel, and takes longer than the rest of a small write."""
+    """Returns `_write` as a function. Called eagerly, the op would take longer than the rest of a small write."""
     return tf.function(_write, autograph=False).get_concrete_function(tf.TensorSpec([], tf.variant))
 
 
 def _parse(data: bytes, name: str) -> Pipeline:
+    """Returns the pipeline in a written graph, without the options stage that `_write` added."""
     if not data:  # TensorFlow reports no error.
         raise graph_defs.too_large_for_protobuf(f"The stage {name}, with all that comes before it,")
     pipeline = graph_defs.parse_graph(protos.GraphDef.FromString(data))
@@ -41,7 +48,7 @@ def _parse(data: bytes, name: str) -> Pipeline:
 
 
 def message_of(variant: tf.Tensor) -> protos.GraphDef | None:
-    """Returns None if TensorFlow cannot write the graph."""
+    """Returns a dataset's graph as a message, or None if TensorFlow cannot write it."""
     try:
         data = _written(variant)
     except tf.errors.OpError:
@@ -50,7 +57,7 @@ def message_of(variant: tf.Tensor) -> protos.GraphDef | None:
 
 
 def last_node(definitions: Mapping[str, protos.NodeDef]) -> protos.NodeDef:
-    """Takes the nodes of such a message by name, and returns that of the dataset's last stage."""
+    """Returns the node of the dataset's last stage, given the nodes of such a message by name."""
     [result] = [definition for definition in definitions.values() if definition.op == "_Retval"]
     added_options = definitions[result.input[0]]
     return definitions[added_options.input[0]]
@@ -80,6 +87,7 @@ def over_another_input(stage: Node, source: Node, most_bytes: float) -> Node | N
 
 
 def _write_in_session(variant: tf.Tensor) -> bytes:
+    """Returns the serialized graph of a dataset of a `tf.compat.v1` graph, by running it in a session."""
     graph = variant.graph
     if graph.building_function:
         raise SerializationError(
@@ -98,7 +106,7 @@ def _write_in_session(variant: tf.Tensor) -> bytes:
                 data = session.run(written)
         except tf.errors.OpError as error:
             raise SerializationError(f"{_NEEDS_SESSION} TensorFlow says: {error.message}") from error
-    if any(node.op.startswith("Mutable") for node in protos.GraphDef.FromString(data).node):
+    if any(node.op in _MUTABLE_TABLES for node in protos.GraphDef.FromString(data).node):
         raise SerializationError(_NEEDS_SESSION)
     return data
 
@@ -117,6 +125,7 @@ class Merger:
         self._stages: dict[Any, Node] = {}
 
     def add(self, variant: tf.Tensor, name: str) -> Node:
+        """Returns the last node of a dataset, or an `OPAQUE` one called `name` if TensorFlow cannot write it."""
         if not runtime.is_eager(variant):
             graph = _parse(_write_in_session(variant), name)
             _refuse_session_handles(graph)
@@ -133,6 +142,7 @@ class Merger:
         return root
 
     def _merge(self, root: Node) -> Node:
+        """Replaces each stage that has been seen before with its first node, and returns the new root."""
         merged: dict[Node, Node] = {}
         for node in topological_order([root]):
             node.inputs = [merged[source] for source in node.inputs]
@@ -140,6 +150,7 @@ class Merger:
         return merged[root]
 
     def _copy_resources(self, root: Node) -> None:
+        """Builds the tables and variables that the graph describes, and puts their handles in their place."""
         created = handles.created_resources(root)
         if not created:
             return
@@ -155,7 +166,7 @@ class Merger:
 
 
 def _identity(stage: Node) -> Any:
-    """TensorFlow numbers each stage that the user did not name, so equal keys mean one stage."""
+    """Returns a key that is equal for two copies of one stage. TensorFlow numbers each stage that has no name."""
     name = protos.DatasetMetadata.FromString(stage.attr("metadata").s).name
     if b":" in name:
         return name
@@ -164,10 +175,11 @@ def _identity(stage: Node) -> Any:
         source.attr("value").SerializeToString() if source.op == "Const" else source for source in stage.inputs
     )
     # Two unseeded sources are written alike, and differ.
-    return stage if "Random" in stage.op else (stage.op, attrs, inputs)
+    return stage if stage.op in stage_table.RANDOM else (stage.op, attrs, inputs)
 
 
 def _refuse_session_handles(graph: Pipeline) -> None:
+    """Raises `SerializationError` if a stage holds a handle that TensorFlow did not write out as ops."""
     for stage in graph.nodes():
         own = handles.own_state_input(stage)
         if any(s.op == "Const" and s.dtype == ops.RESOURCE and s is not own for s in stage.inputs):
@@ -181,9 +193,9 @@ _STAGE_BYTES = 2**10
 
 
 def graph_sizes(nodes: list[Node], unknown: float = math.inf) -> dict[Node, float]:
-    """Takes nodes that come after their inputs. A table, a variable or a variant counts as `unknown` bytes.
+    """Returns about how many bytes the graph of each node would take. The nodes come after their inputs.
 
-    A shared input counts once for each use, as TensorFlow writes it.
+    A table, a variable or a variant counts as `unknown`. A shared input counts for each use, as TensorFlow writes it.
     """
     sizes: dict[Node, float] = {}
     for node in nodes:
@@ -198,4 +210,5 @@ def graph_sizes(nodes: list[Node], unknown: float = math.inf) -> dict[Node, floa
 
 
 def known_graph_size(stage: Node) -> float:
+    """Returns about how many bytes a stage's graph would take, without its tables, variables and variants."""
     return graph_sizes(topological_order([stage]), unknown=0)[stage]

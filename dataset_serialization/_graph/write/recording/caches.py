@@ -1,4 +1,8 @@
-"""Finds the caches that hold, or will hold, other values than a copy's empty cache would be filled with."""
+"""Finds the caches and snapshots that have to be recorded, by looking into them without changing them.
+
+The receiver's cache starts empty and fills from its input. That gives the sender's values only if the input is not
+random, and has not changed since the sender's cache was filled.
+"""
 
 import itertools
 import os
@@ -23,7 +27,7 @@ RANDOM_CACHE = "keeps random values"
 def to_record(
     stages: list[Node], pipeline: Pipeline, resources: Resources, reasons: dict[Node, str]
 ) -> dict[Node, str]:
-    """Returns why, for each such cache or snapshot. `reasons` has the stages that are recorded anyway."""
+    """Returns a reason for each cache or snapshot to record. `reasons` has the stages that are recorded anyway."""
     library, racing = pipeline.library, randomness.races_by_default(stages)
     random: set[Node] = set()
     changeable = {node for node, resource in resources.items() if resource and resource.is_mutable}
@@ -51,7 +55,10 @@ def to_record(
 
 
 def _may_be_stale(cache: Node, library: Library) -> bool:
-    """A snapshot can also give its elements in another order than its input did. A cache's file travels by name."""
+    """Whether a cache may hold something else than its input would give now, as when that input reads files.
+
+    A snapshot can also give its elements in another order. A cache in a file travels by name, so it is never stale.
+    """
     if not file_names.is_memory_cache(cache):
         return cache.op in stage_table.SNAPSHOT
     nodes = topological_order([cache])
@@ -63,6 +70,7 @@ def _may_be_stale(cache: Node, library: Library) -> bool:
 
 
 def _why_stale(cache: Node, is_changeable: bool, library: Library) -> str | None:
+    """Returns why a cache that may be stale has to be recorded, or None if it is empty or up to date."""
     filled = is_filled(cache, library)
     if filled is False:
         return None
@@ -79,7 +87,7 @@ _LARGEST_BATCH = 256
 
 
 def is_filled(cache: Node, library: Library) -> bool | None:
-    """Returns None where TensorFlow cannot show it."""
+    """Whether a cache or a snapshot holds a whole pass, or None where TensorFlow cannot show that."""
     if cache.op in stage_table.SNAPSHOT:
         return _is_snapshot_finished(cache)
     if not file_names.is_memory_cache(cache):
@@ -101,7 +109,7 @@ def is_filled(cache: Node, library: Library) -> bool | None:
 
 
 def _is_snapshot_finished(snapshot: Node) -> bool | None:
-    """Several pipelines can share a folder. Each has its own place in it, named by the hash of its graph."""
+    """Whether a snapshot is on the disk. Its place in the folder is named by the hash of its graph."""
     folder = snapshot.scalar("path")
     if folder is not None and not tf.io.gfile.exists(folder):
         return False
@@ -132,6 +140,8 @@ def _is_current(cache: Node, library: Library) -> bool:
 
 
 def _digests(variant: tf.Tensor, flat: list[tf.TensorSpec]) -> Iterator[bytes]:
+    """Yields digests of a dataset's elements, many to each, so that two passes can be compared quickly."""
+
     @tf.autograph.experimental.do_not_convert
     def digest(*values: tf.Tensor) -> tf.Tensor:
         return tf.fingerprint(tf.stack([tf.io.serialize_tensor(tensor) for tensor in values]))

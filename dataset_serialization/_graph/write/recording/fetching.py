@@ -1,4 +1,14 @@
-"""One pass over a dataset, as tables of a few megabytes. Python does no work for each small element."""
+"""Makes one pass over a dataset, and gives its elements as tables of a few megabytes.
+
+Fetching an element in Python costs far more than a small element does. So there are three faster ways:
+
+- Tensors of one shape go through a `batch`.
+- With strings, a batch could take any amount of memory. So each element takes one slot of the batch, and one more for
+every `SLOT_BYTES` of its strings. Those further slots hold fillers, which are dropped afterwards.
+- Any other small elements go through `Loop`, which gathers a run of them with ops.
+
+Large, slow or few elements are fetched one by one.
+"""
 
 import functools
 import time
@@ -58,6 +68,7 @@ def _value_bytes(dtype: tf.DType) -> int:
 
 
 def _batches(variant: tf.Tensor, flat: list[tf.TensorSpec], size: int) -> Iterator[Table]:
+    """Yields the elements in tables of `size`, through a `batch`."""
     stacked = variants.batched(flat)
     declared = variants.structure(stacked)
     batches = tf.raw_ops.BatchDatasetV2(input_dataset=variant, batch_size=size, drop_remainder=False, **declared)
@@ -68,6 +79,7 @@ def _batches(variant: tf.Tensor, flat: list[tf.TensorSpec], size: int) -> Iterat
 
 
 def _batches_with_strings(variant: tf.Tensor, flat: list[tf.TensorSpec], slots: int) -> Iterator[Table]:
+    """Yields the elements in tables of at most `slots`, and of fewer where their strings are long."""
     filled = _with_fillers(variant, flat, slots)
     for slotted in _batches(filled, [*flat, IS_ELEMENT], slots):
         is_element: Any = slotted.columns[-1]
@@ -76,6 +88,7 @@ def _batches_with_strings(variant: tf.Tensor, flat: list[tf.TensorSpec], slots: 
 
 
 def table_of_one(leaves: Sequence[Leaf], flat: Sequence[tf.Tensor], count: Count) -> Table:
+    """Returns a table of one element, given its flat tensors."""
     found: list[Column] = []
     for leaf, tensor in zip(leaves, flat, strict=True):
         if leaf.kind == leaf_kinds.DATASET:
@@ -86,6 +99,7 @@ def table_of_one(leaves: Sequence[Leaf], flat: Sequence[tf.Tensor], count: Count
 
 
 def _nested(leaf: Leaf, variant: tf.Tensor, count: Count) -> Nested:
+    """Returns a column whose one row holds all the elements of a nested dataset."""
     if variants.cardinality(variant) == tf.data.INFINITE_CARDINALITY:
         raise SerializationError("A nested dataset that has to be recorded never ends. Bound it with take().")
     writer, size = TableWriter(leaf.parts), 0
@@ -98,7 +112,7 @@ def _nested(leaf: Leaf, variant: tf.Tensor, count: Count) -> Nested:
 
 
 def _pulled(iterator: tf.Tensor, leaves: tuple[Leaf, ...], count: Count) -> Iterator[Table]:
-    """Takes large or slow elements one by one, and runs of others through a loop of ops."""
+    """Yields large or slow elements one by one, and runs of others through a `Loop`."""
     declared = variants.structure(list(map(arrays.flat_spec, leaves)))
     can_loop = all(leaf.kind not in (leaf_kinds.DATASET, leaf_kinds.ENCODED) for leaf in leaves)
     fetched, rows, loop = 0, 1, None
@@ -129,10 +143,11 @@ _HANDLE = tf.TensorSpec([], tf.resource)
 
 
 class Loop:
-    """The loop is the function of a `map`, which runs in the thread that asks for its next element.
+    """A loop of ops that takes a run of elements from an iterator, whatever their shapes.
 
-    Called as a function, it would wait on a thread of TensorFlow's pool, which the dataset's own stages need. A few
-    writers at once would then deadlock.
+    The loop is the function of a `map`, which runs in the thread that asks for its next element. Called as a function,
+    it would wait on a thread of TensorFlow's pool, which the dataset's own stages need. A few writers at once would
+    then deadlock.
     """
 
     def __init__(self, iterator: tf.Tensor, leaves: tuple[Leaf, ...]) -> None:
@@ -160,6 +175,7 @@ class Loop:
 
 
 def _vectors(tensor_list: tf.Tensor, field: Leaf) -> tuple[strings.Array, np.ndarray]:
+    """Returns the vectors in a list end to end, and the offsets at which they start."""
     values, lengths = tf.raw_ops.TensorListConcatV2(
         input_handle=tensor_list,
         element_shape=[-1],
@@ -175,7 +191,7 @@ def _vectors(tensor_list: tf.Tensor, field: Leaf) -> tuple[strings.Array, np.nda
 
 
 def _carried_dtype(field: Leaf) -> str:
-    """The ops on lists lack kernels for quantized types, which go as their bytes."""
+    """Returns the dtype in which a field goes through a list. Quantized types lack kernels, and go as bytes."""
     return "uint8" if field.dtype.startswith("q") else field.dtype
 
 
@@ -201,6 +217,10 @@ def _traced(leaves: tuple[Leaf, ...]) -> tuple[Any, list[tf.TensorSpec]]:
 
 
 def _loop(leaves: tuple[Leaf, ...]) -> Any:
+    """Returns the function that fetches one run, which ends after `most` elements or `TABLE_BYTES`.
+
+    It gives the count, whether the pass has ended, and a list of vectors for each field and each varying shape.
+    """
     declared = variants.structure(list(map(arrays.flat_spec, leaves)))
     fields = leaf_kinds.fields(leaves)
     has_shapes = [not field.is_fixed and field.shape != (None,) for field in fields]
@@ -254,6 +274,7 @@ def _loop(leaves: tuple[Leaf, ...]) -> Any:
 
 
 def _byte_size(tensor: tf.Tensor) -> tf.Tensor:
+    """Returns, as a tensor, the memory that a tensor takes."""
     count = tf.size(tensor, out_type=tf.int64)
     if tensor.dtype in tensors.RAW_DTYPES:
         return count * tensor.dtype.size
@@ -266,7 +287,7 @@ _MOST_PADDED_RANK = 8
 
 
 def _can_add_fillers(flat: Sequence[tf.TensorSpec]) -> bool:
-    """`Pad`, which adds the fillers, lacks some kernels. For `unbatch`, see `model/unbatching.py`."""
+    """Whether fillers can be added. `Pad` lacks some kernels, and `unbatch` mishandles empty tensors."""
     can_pad = all(len(spec.shape) < _MOST_PADDED_RANK and spec.dtype not in (tf.qint16, tf.quint16) for spec in flat)
     return can_pad and variants.are_never_empty(flat)
 
@@ -278,6 +299,8 @@ def _with_fillers(variant: tf.Tensor, flat: Sequence[tf.TensorSpec], slots: int)
 
 @functools.lru_cache(maxsize=64)
 def _traced_fillers(flat: tuple[tf.TensorSpec, ...], slots: int) -> Any:
+    """Returns a function from a dataset to the dataset that `_with_fillers` describes."""
+
     def spread(*tensors: tf.Tensor) -> list[tf.Tensor]:
         tf.timestamp()  # tf.data leaves a stateful function in sequence, and threads would cost more than this one.
         sizes = [_slots_filled(tensor) for tensor in tensors if tensor.dtype == tf.string]
@@ -304,6 +327,7 @@ def _traced_fillers(flat: tuple[tf.TensorSpec, ...], slots: int) -> Any:
 
 
 def _slots_filled(strings: tf.Tensor) -> tf.Tensor:
+    """Returns how many further slots the strings of one tensor take."""
     lengths = tf.strings.length(strings)
     if not strings.shape.rank:
         return lengths // SLOT_BYTES

@@ -1,4 +1,8 @@
-"""Finds the randomness that a recording would freeze: stages that give the sender other values on each pass."""
+"""Finds the randomness that a recording would freeze, and chooses which epoch it freezes.
+
+A recording is one pass. Stages that give the sender other values on each pass would give the receiver the same ones for
+ever, so the writer refuses that unless the caller allows it.
+"""
 
 from collections.abc import Callable, Collection
 
@@ -10,6 +14,9 @@ from dataset_serialization._graph.ir.pipeline import Library, Node, copies_of, t
 from dataset_serialization._graph.runtime import evaluation
 from dataset_serialization._graph.write.recording import caches, frozen_randomness
 from dataset_serialization._tensorflow import variants
+
+# Families and not a list, so that a random op of a later TensorFlow is found too.
+_KEYED_FAMILIES = ("Stateless", "Stateful", "Rng", "RandomIndexShuffle")
 
 
 def first_random_stage(stage: Node, library: Library) -> Node | None:
@@ -36,6 +43,7 @@ def keeps_values(library: Library) -> Callable[[Node], bool]:
 
 
 def _draws_on_each_pass(stage: Node, library: Library) -> bool:
+    """Whether the stage, or an op in its functions, gives other values on each pass."""
     if randomness.draws_anew(stage) and stage.scalar("buffer_size") != 1:
         return True
     for name in library.reachable([stage]):
@@ -52,13 +60,14 @@ def _draws_on_each_pass(stage: Node, library: Library) -> bool:
 def _takes_a_key(op: str) -> bool:
     """Whether this is a random op whose values follow from its inputs alone, or from a generator's variable."""
     is_control_flow = op in ops.CALLS | ops.BRANCHES or op == "StatelessWhile"
-    return op.startswith(("Stateless", "Stateful", "Rng", "RandomIndexShuffle")) and not is_control_flow
+    return op.startswith(_KEYED_FAMILIES) and not is_control_flow
 
 
 def rewound(stage: Node, library: Library, fixed: Collection[Node] = ()) -> Node:
     """Returns `stage`, or a copy of it in which each seeded reshuffle is built anew.
 
-    `fixed` are the caches that this write fills for the sender, so that both sides get the same values from them.
+    A recording of the copy gets the first epoch, and leaves the sender's dataset at the epoch it is at. `fixed` are the
+    caches that this write fills for the sender, so that both sides get the same values from them.
     """
     if not any(map(randomness.has_epochs, topological_order([stage]))):
         return stage

@@ -5,6 +5,12 @@
     after:  range(n) -> shuffle -> map(look up the recorded row)
 
 A shuffle picks by position and never looks at a value, so it gives the same order in each of the three.
+
+A stage that gives any number of elements for each of its input's is first split in two, so that the shuffle fits
+between. The map gives one dataset, a group, for each element. The group of a `filter` holds its element or nothing.
+
+    before: shuffle -> flat_map(f)
+    moved:  map(f) -> shuffle -> flat_map(identity)
 """
 
 import dataclasses
@@ -13,13 +19,12 @@ import math
 import tensorflow as tf
 
 from dataset_serialization._graph.analysis import randomness
-from dataset_serialization._graph.ir import graph_defs, layouts, ops, row_sources, stage_table
+from dataset_serialization._graph.ir import build, graph_defs, layouts, ops, row_sources, stage_table
 from dataset_serialization._graph.ir.pipeline import (
     ARGUMENT,
     Library,
     Node,
     Pipeline,
-    constant,
     make,
     set_attr,
     topological_order,
@@ -31,11 +36,10 @@ from dataset_serialization._graph.write.recording import places, recorder
 from dataset_serialization._graph.write.recording.bounds import Bounds
 from dataset_serialization._tensorflow import protos, variants
 
-_RANDOM_ACCESS = "GlobalShuffleDataset"
-_SHUFFLES = stage_table.SHUFFLE | {_RANDOM_ACCESS}
-_ONE_TO_ONE = (
-    (stage_table.TRANSPARENT - stage_table.CACHE) | stage_table.MAPS | {"ParseExampleDataset", "ParseExampleDatasetV2"}
-)
+_SHUFFLES = stage_table.giving(stage_table.Gives.REORDERED)
+_ONE_TO_ONE = (stage_table.TRANSPARENT - stage_table.CACHE) | stage_table.MAPS | stage_table.PARSE_EXAMPLE
+_GROUPED = stage_table.FILTER | stage_table.FLAT_MAP | stage_table.INTERLEAVE | stage_table.PARALLEL_INTERLEAVE
+_GROUP = tf.TensorSpec([], tf.variant)
 _NO_REAL_BOUND = 2**62  # Such as the counter of an `enumerate`.
 
 
@@ -64,6 +68,7 @@ def move(pipeline: Pipeline, reasons: dict[Node, str]) -> Moved:
 
 
 def _move_behind(obstacle: Node, pipeline: Pipeline, reasons: dict[Node, str], moved: Moved) -> None:
+    """Moves the reshuffles just before one stage behind it, unless that could change the elements."""
     is_map = obstacle.op in _ONE_TO_ONE
     if not (is_map or obstacle.op in _GROUPED) or not _has_no_state(obstacle, pipeline):
         return
@@ -82,14 +87,13 @@ def _move_behind(obstacle: Node, pipeline: Pipeline, reasons: dict[Node, str], m
         return
     variant = evaluation.variant_of(obstacle, pipeline.library)
     # Recorded batches are put together again as they are read, which leaves no random access.
-    if any(stage.op == _RANDOM_ACCESS for stage in shuffles) and (after or variants.batch_size(variant) > 0):
+    if any(stage.op in stage_table.GLOBAL_SHUFFLE for stage in shuffles) and (
+        after or variants.batch_size(variant) > 0
+    ):
         return
     count = variants.cardinality(variant)
-    if (
-        after
-        and is_seeded
-        and (count < 0 or "GeneratorDataset" in pipeline.library.op_names(topological_order([obstacle])))
-    ):
+    has_generator = not stage_table.FROM_GENERATOR.isdisjoint(pipeline.library.op_names(topological_order([obstacle])))
+    if after and is_seeded and (count < 0 or has_generator):
         return  # The order may turn out to be wrong, and by then a generator would be spent.
 
     stage = before[0].inputs[0]
@@ -146,6 +150,7 @@ def _up_to_ignore_errors(obstacle: Node, pipeline: Pipeline, consumers: Consumer
 
 
 def _follows_epochs(stage: Node, chain: list[Node]) -> bool:
+    """Whether a seeded reshuffle is among the stages of the chain up to `stage`."""
     return any(map(randomness.has_epochs, chain[: chain.index(stage) + 1]))
 
 
@@ -154,7 +159,7 @@ def _is_wanted_in_part(obstacle: Node, pipeline: Pipeline, consumers: Consumers)
     bounds = Bounds(pipeline)
     place = places.reaching_a_bound(obstacle, pipeline, consumers, bounds.demand)
     wanted = bounds.demand[place] if bounds.demand[place] < _NO_REAL_BOUND else math.inf
-    return place.op == "TakeWhileDataset" or wanted < bounds.most_elements(place)
+    return place.op in stage_table.TAKE_WHILE or wanted < bounds.most_elements(place)
 
 
 def _reading(source: Node, stage: Node) -> Node:
@@ -189,10 +194,9 @@ def shuffle_row_numbers(pipeline: Pipeline, moved: Moved) -> None:
         if rows is None or (rows.batches and rows.batches.short):
             # A short batch shows the batch size only where the rows are read in order.
             count = variants.cardinality(evaluation.variant_of(shuffle, pipeline.library))
-            declared = variants.structure(layouts.flat_specs(shuffle))
-            stage = make("AssertCardinalityDataset", [shuffle.copy(), constant(count, tf.int64)], **declared)
+            stage = build.after(shuffle.copy(), stage_table.ASSERT_CARDINALITY.op, count)
         else:
-            numbers = recording.inputs[0] if recording.op == "MapDataset" else row_sources.numbers(0, rows.count)
+            numbers = recording.inputs[0] if recording.op in stage_table.MAP else row_sources.numbers(0, rows.count)
             numbers.spec = NUMBER
             stage = rows.look_up(_shuffling(numbers, shuffle), pipeline.library)
             if recording is not shuffle.inputs[0]:
@@ -201,19 +205,11 @@ def shuffle_row_numbers(pipeline: Pipeline, moved: Moved) -> None:
         shuffle.become(stage)
 
 
-_FILTER = "FilterDataset"
-_GROUPED = frozenset(
-    {_FILTER, "FlatMapDataset", "InterleaveDataset", "LegacyParallelInterleaveDatasetV2"}
-    | {f"ParallelInterleaveDatasetV{version}" for version in (2, 3, 4)}
-)
-_GROUP = tf.TensorSpec([], tf.variant)
-
-
 def _groups_of(stage: Node, source: Node, library: Library) -> Node:
     """Returns a map over `source` that yields what `stage` makes of each element, as a dataset."""
     captured = [stage.inputs[position] for position in ops.input_positions(stage.definition, "other_arguments")]
     types = list(map(tf.as_dtype, stage.attr("Targuments").list.type))
-    function = _keeping_or_not(stage, library) if stage.op == _FILTER else stage.attr("f").func.name
+    function = _keeping_or_not(stage, library) if stage.op in stage_table.FILTER else stage.attr("f").func.name
     groups = row_sources.map_stage(source, function, captured, types, [_GROUP])
     groups.spec = tf.data.DatasetSpec(recorder.spec_of(stage))
     groups.label = stage_table.name_of(stage.op)
@@ -231,20 +227,20 @@ def _keeping_or_not(stage: Node, library: Library) -> str:
     is_kept.definition.attr["f"].func.name = predicate.name
     count = make("Cast", [is_kept], SrcT=tf.bool, DstT=tf.int64)
     element = make(
-        "TensorDataset",
+        stage_table.FROM_TENSORS.op,
         values[: len(flat)],
         Toutput_types=declared["output_types"],
         output_shapes=declared["output_shapes"],
     )
     function = protos.FunctionDef()
-    graph_defs.fill_function(function, "", make("TakeDataset", [element, count], **declared), arguments, library)
+    graph_defs.fill_function(function, "", make(stage_table.TAKE.op, [element, count], **declared), arguments, library)
     return library.add("kept_by_filter", function)
 
 
 def _flattened(groups: Node, stage: Node, library: Library) -> Node:
     """Returns a stage that goes through the groups as `stage` went through those that it made."""
-    if stage.op == _FILTER:
-        result = make("FlatMapDataset", [groups], **variants.structure(layouts.flat_specs(stage)))
+    if stage.op in stage_table.FILTER:
+        result = make(stage_table.FLAT_MAP.op, [groups], **variants.structure(layouts.flat_specs(stage)))
     else:
         captured = ops.input_positions(stage.definition, "other_arguments")
         inputs = [groups, *stage.inputs[1 + len(captured) :]]

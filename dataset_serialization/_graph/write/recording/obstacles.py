@@ -11,14 +11,14 @@ from dataset_serialization._tensorflow import protos, runtime
 
 _CALLBACKS = {
     "EagerPyFunc": "calls Python (py_function, or debug mode)",
-    "GeneratorDataset": "runs a Python generator (from_generator)",
+    stage_table.FROM_GENERATOR.op: "runs a Python generator (from_generator)",
     "PyFunc": "calls Python (numpy_function)",
     "PyFuncStateless": "calls Python (numpy_function)",
 }
 
 
 def find(pipeline: Pipeline, resources: Resources, unpicklable: dict[Node, str] | None = None) -> dict[Node, str]:
-    """Returns, for each such stage, what it does.
+    """Returns each stage that cannot travel, with what it does, in words that follow its name in a message.
 
     Where Python functions travel as code, `unpicklable` has the stages whose functions cannot, with the reasons.
     """
@@ -38,6 +38,7 @@ def is_python(why: str) -> bool:
 
 
 def _why_not(stage: Node, pipeline: Pipeline, resources: Resources, allowed: Collection[str] = ()) -> str | None:
+    """Returns what keeps one stage from travelling, or None. The ops in `allowed` are no obstacle."""
     if stage.op == OPAQUE:
         return "is one that TensorFlow cannot write as a graph"
     if resources and any(resources.get(source, True) is None for source in stage.inputs):
@@ -51,8 +52,8 @@ def _why_not(stage: Node, pipeline: Pipeline, resources: Resources, allowed: Col
     for definition in (stage.definition, *inner):
         if definition.op not in allowed and (why := effects.why_never(definition, library)):
             if definition.op in ops.PYTHON:
-                generates = any(other.op == "GeneratorDataset" for other in (stage.definition, *inner))
-                return _CALLBACKS["GeneratorDataset" if generates else definition.op]
+                generates = any(other.op in stage_table.FROM_GENERATOR for other in (stage.definition, *inner))
+                return _CALLBACKS[stage_table.FROM_GENERATOR.op if generates else definition.op]
             return f"has the op {definition.op}, which {why}"
     if named := next(filter(_finds_state_by_name, inner), None):
         return f"finds a resource of this process by its name, with {named.op}"
@@ -60,6 +61,7 @@ def _why_not(stage: Node, pipeline: Pipeline, resources: Resources, allowed: Col
 
 
 def _finds_state_by_name(definition: protos.NodeDef) -> bool:
+    """Whether an op shares a resource through a name, which would mean another one in another process."""
     name = ops.attr(definition, "shared_name").s
     is_private = name == runtime.ANONYMOUS_NAME or name.startswith(b"isolated_")
     return (bool(name) and not is_private) or ops.attr(definition, "use_node_name_sharing").b

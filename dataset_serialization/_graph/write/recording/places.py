@@ -1,4 +1,8 @@
-"""Chooses the stages whose output is recorded: the smallest parts that cover what cannot travel."""
+"""Chooses the stages whose output is recorded: the smallest parts that cover what cannot travel.
+
+A part starts as the obstacle with all that comes before it. It grows to reach a `take` that ends it, and to take in the
+stages that have to stay in step with it, such as labels that are shuffled with the same seed as the images.
+"""
 
 import dataclasses
 import math
@@ -36,6 +40,7 @@ class Place:
 
 
 def choose(pipeline: Pipeline, reasons: dict[Node, str], consumers: Consumers) -> list[Place]:
+    """Returns the parts to record for the obstacles in `reasons`. None of them lies inside another."""
     demand = Bounds(pipeline).demand
     fixed_caches = {stage for stage, why in reasons.items() if why == caches.RANDOM_CACHE}
     in_step = Agreement(pipeline, consumers, fixed_caches)
@@ -66,11 +71,11 @@ def reaching_a_bound(stage: Node, pipeline: Pipeline, consumers: Consumers, dema
     while len(set(consumers.of(current))) == 1:
         current = consumers.of(current)[0]
         added = [node for node in topological_order([current], covered.__contains__) if node not in covered]
-        if current.op == "RepeatDataset" or any(randomness.varies(node, pipeline.library) for node in added):
+        if current.op in stage_table.REPEAT or any(randomness.varies(node, pipeline.library) for node in added):
             break
         covered.update(added)
-        ends = current.op == "TakeWhileDataset" or demand[current] < math.inf
-        is_open = demand[place] == math.inf and place.op != "TakeWhileDataset"
+        ends = current.op in stage_table.TAKE_WHILE or demand[current] < math.inf
+        is_open = demand[place] == math.inf and place.op not in stage_table.TAKE_WHILE
         if current.is_stage and (current.op in stage_table.IGNORE_ERRORS or (is_open and ends)):
             place = current
     return _with_a_spec(place, consumers)
@@ -89,7 +94,12 @@ def _with_a_spec(stage: Node, consumers: Consumers) -> Node:
 _STATE_BYTES = 64  # A random generator's variable is smaller.
 # These hand on their nth element as the nth, so random ops before and after them still draw for the same one.
 _KEEPING_POSITIONS = (
-    stage_table.TRANSPARENT | stage_table.MAPS | {"RepeatDataset", "ScanDataset", "TakeDataset", "ZipDataset"}
+    stage_table.TRANSPARENT
+    | stage_table.MAPS
+    | stage_table.REPEAT
+    | stage_table.SCAN
+    | stage_table.TAKE
+    | stage_table.ZIP
 )
 
 
@@ -108,7 +118,10 @@ _EPOCHS, _VARIABLE = "a stage's epochs", "a variable"
 
 
 class Agreement:
-    """`fixed_caches` are the caches over random values, which the writer fills and records."""
+    """Finds the stages that have to be recorded together, since they would fall out of step otherwise.
+
+    `fixed_caches` are the caches over random values, which the writer fills and records.
+    """
 
     def __init__(self, pipeline: Pipeline, consumers: Consumers, fixed_caches: Collection[Node]) -> None:
         self._pipeline, self._library = pipeline, pipeline.library
@@ -132,6 +145,8 @@ class Agreement:
         return self._joined(place)
 
     def _shares_state(self, inside: set[Node], outside: list[Node]) -> bool:
+        """Whether both groups of stages use a table or a variable that one of them changes."""
+
         def used_by(stages: Iterable[Node]) -> set[Node]:
             return {source for stage in stages for source in stage.inputs if source in self._resources}
 
@@ -155,7 +170,10 @@ class Agreement:
         return False
 
     def _joined(self, place: Node) -> Node:
-        """Each branch over a random stage gets values of its own, and one recording would give them all the same."""
+        """Returns the stage where the branches over a random `place` meet, or `place` if it is not random.
+
+        Each branch over a random stage gets values of its own, and one recording would give them all the same.
+        """
         uncached = [
             node for node in topological_order([place], lambda node: node.op in stage_table.STORING) if node.is_stage
         ]
@@ -167,10 +185,11 @@ class Agreement:
 
     def _is_mixture(self, stage: Node) -> bool:
         """Whether the stage picks among its inputs at random, so that it pairs none of their elements."""
-        selector = topological_order(stage.inputs[:1]) if stage.op == "DirectedInterleaveDataset" else []
-        return any("RandomDataset" in node.op for node in selector)
+        selector = topological_order(stage.inputs[:1]) if stage.op in stage_table.CHOOSE else []
+        return any(node.op in stage_table.RANDOM for node in selector)
 
     def _streams_of(self, stage: Node) -> set[_Stream]:
+        """Returns the series of random values that a stage draws from."""
         streams = {_Stream(_EPOCHS, randomness.seeds(stage))} if randomness.has_epochs(stage) else set()
         for definition in self._library.inside([stage]):
             if randomness.is_random(definition.op) and definition.op not in randomness.SEEDED_STAGES:

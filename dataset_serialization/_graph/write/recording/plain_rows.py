@@ -1,4 +1,4 @@
-"""Finds the rows that a pipeline holds with no need to run it."""
+"""Turns the tensors of elements, and those that `from_tensor_slices` holds, into the columns of a table."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from dataset_serialization._errors import SerializationError
 from dataset_serialization._graph.analysis import effects
-from dataset_serialization._graph.ir import arrays, ops, row_sources
+from dataset_serialization._graph.ir import arrays, ops, row_sources, stage_table
 from dataset_serialization._graph.ir.pipeline import Node, Pipeline
 from dataset_serialization._graph.ir.row_sources import RowSource
 from dataset_serialization._rows import leaves as leaf_kinds
@@ -26,7 +26,9 @@ def store_as_columns(pipeline: Pipeline) -> None:
     """Turns the ragged and sparse values of each `from_tensor_slices`, which are variants, into offsets and values."""
     last = row_sources.without_options(pipeline.root)
     for stage in pipeline.nodes():
-        if stage.op == "TensorSliceDataset" and any(n.op == "Const" and n.dtype == ops.VARIANT for n in stage.inputs):
+        if stage.op in stage_table.FROM_SLICES and any(
+            n.op == "Const" and n.dtype == ops.VARIANT for n in stage.inputs
+        ):
             spec = pipeline.element_spec if stage is last else stage.spec
             leaves = () if spec is None else arrays.leaves_of(spec)
             if (table := table_of_slices(stage, leaves)) is not None:
@@ -36,11 +38,12 @@ def store_as_columns(pipeline: Pipeline) -> None:
 
 
 def table_of_slices(stage: Node, leaves: tuple[leaf_kinds.Leaf, ...]) -> Table | None:
+    """Returns the rows of a `from_tensor_slices` without running it, or None if they are not plain constants."""
     if stage.controls or len(leaves) != len(stage.inputs) or any(n.op != "Const" or n.controls for n in stage.inputs):
         return None
     if not leaves or any(leaf.kind in (leaf_kinds.DATASET, leaf_kinds.ENCODED) for leaf in leaves):
         return None
-    values = [node.tensor() if node.value is None else node.value for node in stage.inputs]
+    values = [node.constant_value() for node in stage.inputs]
     count = values[0].shape[0]
     if not count:
         return TableWriter(leaves).finish()
@@ -71,6 +74,7 @@ def parts_of(leaf: Leaf, tensor: tf.Tensor) -> list[tf.Tensor]:
 
 
 def _decode_ragged(leaf: Leaf, tensor: tf.Tensor, batched: bool) -> Any:
+    """Returns the row splits and the values in a variant that holds one ragged tensor, or a batch of them."""
     rank = len(leaf.parts) - 1
     return tf.raw_ops.RaggedTensorFromVariant(
         encoded_ragged=tensor,
@@ -82,6 +86,7 @@ def _decode_ragged(leaf: Leaf, tensor: tf.Tensor, batched: bool) -> Any:
 
 
 def _encode(tensor: tf.Tensor) -> tf.Tensor:
+    """Returns a tensor as one string, after checking that it can be read back."""
     if tensor.dtype == tf.resource:
         raise SerializationError("The elements hold resource handles, which mean nothing in another process.")
     encoded = tf.io.serialize_tensor(tensor)
@@ -96,12 +101,13 @@ def _encode(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def column_of_one(tensor: tf.Tensor) -> Stacked:
+    """Returns a column whose one row is the tensor."""
     array = arrays.to_array(tensor)
     return Stacked(array.reshape((1, *array.shape)))
 
 
 def _columns_of_slices(leaf: Leaf, tensor: tf.Tensor) -> list[Stacked | Varying]:
-    """Takes what `from_tensor_slices` holds for a ragged or sparse leaf, with at least one element."""
+    """Returns the columns of a ragged or sparse leaf of `from_tensor_slices`, which has at least one element."""
     if leaf.kind == leaf_kinds.SPARSE:
         indices, values, shape = map(arrays.to_array, parts_of(leaf, tensor))
         rows = np.searchsorted(indices[:, 0], np.arange(len(tensor) + 1))  # type: ignore[index,arg-type]

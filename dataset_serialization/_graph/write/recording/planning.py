@@ -1,4 +1,8 @@
-"""Puts the output of the stages that cannot travel in their place, and tells the user."""
+"""Puts the output of the stages that cannot travel in their place, and tells the user.
+
+before: from_generator(g) -> shuffle -> batch
+after:  <rows> -> shuffle -> batch
+"""
 
 import contextlib
 import math
@@ -94,12 +98,14 @@ def _freezing_error(name: str, why: str, random: str) -> SerializationError:
 
 
 def _advice(why: str) -> str:
+    """Returns a sentence about `carry_code` if that would keep a stage with this reason lazy, and else nothing."""
     advice = " In a pickle, enable_pickling(carry_code=True) sends the function instead, and keeps the stage lazy."
     return advice if obstacles.is_python(why) else ""
 
 
 @contextlib.contextmanager
 def _advising(why: str) -> Iterator[None]:
+    """Adds that sentence to any `SerializationError` that is raised inside."""
     try:
         yield
     except SerializationError as error:
@@ -144,7 +150,8 @@ def record_hidden_seeds(
         reasons[pipeline.root] = "follows an unseeded Dataset.random or sample_from_datasets whose seeds are hidden"
         return False
     # With other unseeded randomness, no two passes agree on the sender's side either.
-    if set(randomness.unseeded_ops(nodes, pipeline.library)) <= {"RandomDataset"}:
+    sources = {node.op for node in nodes if randomness.is_unseeded_source(node)}
+    if sources.issuperset(randomness.unseeded_ops(nodes, pipeline.library)):
         warn(
             "An unseeded Dataset.random or sample_from_datasets meets a shuffle, a concatenate or a generator, which "
             "hides the seeds that it drew. The writer draws others, so all copies agree with each other, but not with "
@@ -154,6 +161,7 @@ def record_hidden_seeds(
 
 
 def _check_allowed(name: str, why: str, options: WriterOptions) -> None:
+    """Raises `SerializationError` under `record="never"`."""
     if options.record == "never":
         raise SerializationError(
             f'The stage {name} {why}, so it cannot travel as a graph, and record="never" forbids storing its output. '
@@ -170,6 +178,7 @@ def _extent(place: places.Place, pipeline: Pipeline) -> str:
 
 
 def _warn(name: str, why: str, options: WriterOptions, extent: str = "", is_reshuffled: bool = False) -> None:
+    """Issues the `RecordedStageWarning` for one recorded part."""
     if options.record == "frozen":
         effect = "and fixed its randomness."
     else:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from dataset_serialization._errors import SerializationError, SizeLimitError, warn
-from dataset_serialization._graph.ir import arrays, layouts, ops
+from dataset_serialization._graph.ir import arrays, layouts, ops, stage_table
 from dataset_serialization._graph.ir.pipeline import Library, Node, Pipeline, make, topological_order
 from dataset_serialization._graph.ir.row_sources import Batches, RowSource
 from dataset_serialization._graph.runtime import evaluation
@@ -45,6 +45,7 @@ def spooling_to(open_file: OpenFile | None) -> Iterator[None]:
 
 
 def spec_of(stage: Node) -> Any:
+    """Returns the spec of a stage's elements, or None if the graph says only that they hold a variant."""
     if stage.spec is not None:
         return stage.spec
     flat = layouts.flat_specs(stage)
@@ -52,7 +53,7 @@ def spec_of(stage: Node) -> Any:
 
 
 class Meter:
-    """Holds all the recordings for one blob to the writer's limits."""
+    """Counts the elements and bytes of all the recordings for one blob, and holds them to the writer's limits."""
 
     def __init__(self, options: WriterOptions) -> None:
         self._options = options
@@ -66,6 +67,7 @@ class Meter:
         _check_limit(self._name, self._bytes, "bytes", "max_serialized_size_bytes", self._options)
 
     def collect(self, name: str, total: int | None, leaves: Sequence[Leaf], tables: Iterable[Table]) -> Table:
+        """Joins the tables of one recording, which has `total` elements if that is known, and shows the progress."""
         self._name = name
         with progress(f"Recording {name}", total) as advance, contextlib.closing(Spooler(_open_file.get())) as spooler:
             writer = TableWriter(leaves, spooler)
@@ -109,11 +111,12 @@ class Job:
             self._bound = math.inf  # Only a pass that reaches the end fills a cache.
 
     def run(self, meter: Meter) -> Node:
+        """Makes the pass, and returns a stage that yields its elements. A Python function's error is raised as it is."""
         variant, flat = self._variant, specs.flat_tensor_specs(self._spec)
         covered = topological_order([self.stage])
         tokens = [ops.attr(node, "token").s.decode() for node in self._library.inside(covered) if node.op in ops.PYTHON]
         # An unseeded `Dataset.random` draws other seeds once a stage is added after it.
-        may_add_stages = not any("Random" in node.op for node in covered)
+        may_add_stages = not any(node.op in stage_table.RANDOM for node in covered)
         if self._bound < math.inf:
             count = min(self._bound, 2**63 - 1)
             variant = tf.raw_ops.TakeDataset(input_dataset=variant, count=count, **variants.structure(flat))
@@ -136,6 +139,7 @@ class Job:
 
 
 def _least_bytes(leaves: Sequence[Leaf]) -> int:
+    """Returns the bytes that each element is sure to take."""
     raw = [leaf for leaf in leaves if leaf.is_fixed and leaf.dtype != leaf_kinds.STRING]
     return sum(math.prod(leaf.shape) * leaf_kinds.numpy_dtype(leaf.dtype).itemsize for leaf in raw)  # type: ignore[arg-type,misc]
 
@@ -166,7 +170,7 @@ def _in_place_of(
     options = tf.raw_ops.GetOptions(input_dataset=variant).numpy() if runtime.is_eager(variant) else b""
     if not options:
         return stage
-    return make("OptionsDataset", [stage], serialized_options=options, **variants.structure(source.flat_specs))
+    return make(stage_table.OPTIONS.op, [stage], serialized_options=options, **variants.structure(source.flat_specs))
 
 
 def record_iteration(dataset: tf.data.Dataset, name: str, options: WriterOptions) -> Pipeline:
@@ -185,10 +189,12 @@ _FEW_VALUES = 1024
 
 
 def _gains_from_tuning(stages: Iterable[Node], library: Library) -> bool:
-    return any(stage.op == "MapDataset" and not _is_light(stage, library) for stage in stages)
+    """Whether a pass gains from tf.data's tuner, which runs each plain `map` on several cores."""
+    return any(stage.op in stage_table.MAP and not _is_light(stage, library) for stage in stages)
 
 
 def _is_light(stage: Node, library: Library) -> bool:
+    """Whether a map has so few ops and values that another thread would only slow it down."""
     taken, given = layouts.flat_specs(stage.inputs[0]), layouts.flat_specs(stage)
     # A string or a variant may hold any amount of work, such as an image to decode.
     if not taken or any(spec.dtype in (tf.string, tf.variant) for spec in taken):
