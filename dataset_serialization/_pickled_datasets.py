@@ -13,7 +13,7 @@ from typing_extensions import Unpack
 
 from dataset_serialization import _pickling, _reader, _writer
 from dataset_serialization._errors import RecordedStageWarning, SerializationError, warn
-from dataset_serialization._graph.read import compatibility
+from dataset_serialization._graph.read import prepare
 from dataset_serialization._options import PicklingOptions, WriterKeywords, shows_writer_options
 from dataset_serialization._structure import codec
 from dataset_serialization._tensorflow import datasets
@@ -68,7 +68,7 @@ def restore(
     known = {field.name for field in dataclasses.fields(PicklingOptions)}
     _senders_options = PicklingOptions(**{name: value for name, value in options.items() if name in known})
     _install()
-    return compatibility.importing_libraries(
+    return prepare.importing_libraries(
         lambda: _reader.read_dataset(memoryview(blob), allow=None, known=classes, functions=functions)
     )
 

@@ -16,7 +16,7 @@ from dataset_serialization._graph import nested_graphs
 from dataset_serialization._graph.ir import graph_defs, handles, layouts, ops, path_maps, row_sources
 from dataset_serialization._graph.ir.pipeline import ARGUMENT, Node, Pipeline
 from dataset_serialization._graph.ir.row_sources import RowSource
-from dataset_serialization._graph.read import binding, carried_code, compatibility, remapping, replay
+from dataset_serialization._graph.read import binding, prepare, remapping, replay
 from dataset_serialization._graph.read.audit import Audit
 from dataset_serialization._graph.read.load_options import AS_SENT, LoadOptions
 from dataset_serialization._graph.runtime import restored
@@ -222,7 +222,7 @@ def read_dataset(
     traits = contents.traits()
     with runtime.on_host():
         if functions:
-            carried_code.connect(contents.pipeline, functions)
+            prepare.connect(contents.pipeline, functions)
         guarded = load(contents, allow, unpack=True, path_map=path_map, mapped=mapped, verify=verify)
         file_members.warn_about_outside(contents.manifest.outside_files, path_map)
         pipeline = contents.pipeline
@@ -325,7 +325,7 @@ def approve(pipeline: Pipeline, allow: Allow, writer: str, check_offsets: bool =
     """Refuses a pipeline that the policy does not cover, and confines any other to the files that it grants."""
     audit = audit_of(pipeline)
     audit.check(allow, writer)
-    compatibility.adapt(audit.definitions, pipeline.library, writer)
+    prepare.adapt(audit.definitions, pipeline.library, writer)
     with parsing("the element spec"):
         _check_spec(pipeline)
     with parsing("the rows"):

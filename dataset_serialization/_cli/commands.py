@@ -14,7 +14,7 @@ from dataset_serialization import _conversion, _inspection, _presentation, _read
 from dataset_serialization._cli import differences, stores
 from dataset_serialization._container import manifest, notes
 from dataset_serialization._container.zip_reader import Archive
-from dataset_serialization._graph.read import compatibility
+from dataset_serialization._graph.read import prepare
 from dataset_serialization._io import file_io, memory, urls
 from dataset_serialization._options import Policy, permissions
 from dataset_serialization._text import printable
@@ -63,7 +63,7 @@ def _call(work: Callable[..., list[Any]], operands: list[str], options: dict[str
     if "allow" in options:
         options = dict(options)
         options["policy"] = permissions(options.pop("allow"), options.pop("read_from"))
-    return compatibility.importing_libraries(lambda: work(*operands, **options))
+    return prepare.importing_libraries(lambda: work(*operands, **options))
 
 
 def _inspect(path: str, *, json: bool, by: str | None, policy: Policy) -> list[Any]:

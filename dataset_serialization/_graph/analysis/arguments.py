@@ -83,7 +83,7 @@ def _from_attributes(stage: Node, names: frozenset[str]) -> dict[str, Any]:
         found["deterministic"] = stage.attr("deterministic").s != b"false"
     if "compression" in names:
         found["compression"] = _as_text(stage.attr("compression").s)
-    if stage.op == "OptionsDataset":
+    if stage.op in stage_table.OPTIONS:
         options = protos.DatasetOptions.FromString(stage.attr("serialized_options").s)
         given = json_format.MessageToDict(options, preserving_proto_field_name=True)
         found |= {name: value for name, value in given.items() if value != {}}

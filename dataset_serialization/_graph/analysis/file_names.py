@@ -17,10 +17,8 @@ from dataset_serialization._io import file_io
 from dataset_serialization._tensorflow import tensors
 
 # Ops that open the named files and no others.
-READING_ONE_FILE = frozenset(
-    op for op in ops.PATH_INPUTS if re.search("CSV|FixedLength|TextLine|TextFile|^TFRecord|^ReadFile", op)
-)
-FOLDER_READER = "LoadDataset"
+READING_ONE_FILE = stage_table.READING_RECORDS | {"InitializeTableFromTextFileV2", "ReadFile"}
+FOLDER_READER = stage_table.LOAD.op
 EMBEDDABLE = READING_ONE_FILE | {FOLDER_READER}
 LISTINGS = string_sources.LISTINGS
 _OWN_FUNCTIONS = (path_functions.ABSOLUTE_PATH, path_maps.MAPPED_PATH, path_grants.CONFINED_PATH)

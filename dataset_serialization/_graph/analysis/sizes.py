@@ -3,6 +3,7 @@
 from dataset_serialization._graph.ir import build, integers, stage_table
 from dataset_serialization._graph.ir.build import INFINITE, UNKNOWN
 from dataset_serialization._graph.ir.pipeline import Node, topological_order
+from dataset_serialization._graph.ir.program_index import ProgramIndex
 from dataset_serialization._graph.ir.pseudo_stages import COUNTED, COUNTER, EPOCHS, PASS
 
 _ONE_EACH = stage_table.giving(stage_table.Gives.ONE_EACH, stage_table.Gives.REORDERED) | {PASS}
@@ -100,3 +101,36 @@ def _size_with_count(node: Node, size: int, count: int) -> int | None:
     if node.op in stage_table.SHARD and count > 0 and (index := integers.known(node.inputs[2])) is not None:
         return size if size < 0 else size // count + (index < size % count)
     return None
+
+
+def is_endless(stage: Node, program: ProgramIndex) -> bool:
+    """Whether the stage never ends, unless an input is empty. A `filter` or an `interleave` hides that from `Sizes`."""
+    endless: set[Node] = set()
+    sizes = Sizes()
+    for node in topological_order([stage]):
+        sources = node.inputs if node.op == "Identity" else build.dataset_inputs(node)
+        if _never_ends(node, [source in endless for source in sources], sizes):
+            endless.add(node)
+        elif node.op in stage_table.FLATTENING and sizes.reported(node.inputs[0]) != 0:
+            [function] = program.called_by(node)
+            endless.update([node] if is_endless(program.bodies[function].results[0], program) else [])
+    return stage in endless
+
+
+def _never_ends(node: Node, sources: list[bool], sizes: Sizes) -> bool:
+    """Whether a stage is endless, given which of its inputs are."""
+    if node.op == COUNTER or node.op in stage_table.RANDOM:
+        return True
+    if node.op in stage_table.RANGE:
+        return integers.known(node.inputs[1]) == integers.MAX  # As `enumerate` has it.
+    if node.op in _REPEATING:
+        count = integers.known(node.input("count") or node.inputs[1]) or 0
+        return count != 0 and (sources[0] or (count < 0 and sizes.reported(node.inputs[0]) != 0))
+    if node.op in stage_table.TAKE or node.op == COUNTED:
+        return sources[0] and (integers.known(node.inputs[1]) or 0) < 0
+    if node.op in stage_table.CHOOSE:
+        selector, *branches = sources
+        return selector and (all(branches) if node.attr("stop_on_empty_dataset").b else any(branches))
+    if node.op in stage_table.ZIP:
+        return all(sources)
+    return any(sources) and node.op not in stage_table.TAKE_WHILE

@@ -146,7 +146,7 @@ def first_tensors(source: Node, count: int, library: Library) -> Node:
 
 def has_synchronous_map() -> bool:
     """Whether this TensorFlow can keep a `map` in its consumer's thread. Version 2.14 cannot."""
-    return "force_synchronous" in ops.signature("MapDataset").attrs  # type: ignore[union-attr]
+    return "force_synchronous" in ops.signature(stage_table.MAP.op).attrs  # type: ignore[union-attr]
 
 
 def no_elements(flat: Sequence[tf.TensorSpec], library: Library) -> Node:

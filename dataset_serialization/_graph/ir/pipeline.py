@@ -6,10 +6,11 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from dataset_serialization._graph.ir import ops, printing, stage_table
-from dataset_serialization._tensorflow import protos, runtime, tensors
+from dataset_serialization._graph.ir import ops, stage_table
+from dataset_serialization._tensorflow import protos, runtime, stages, tensors
 
 # Nodes that are not ops. No op has a space in its name.
 ARGUMENT = "function argument"
@@ -328,7 +329,7 @@ class Pipeline:
     loaded_with: str = ""
 
     def __str__(self) -> str:
-        return printing.as_text(self.nodes(), self.library)
+        return _as_text(self.nodes(), self.library)
 
     def nodes(self) -> list[Node]:
         """Returns the nodes of the pipeline itself, each after its inputs."""
@@ -350,3 +351,51 @@ class Pipeline:
             name = "from_generator" if any(inner.op in stage_table.FROM_GENERATOR for inner in body) else name
         given = protos.DatasetMetadata.FromString(node.attr("metadata").s).name.decode(errors="replace")
         return f"{name} {given!r}" if given and ":" not in given else name
+
+
+_MOST_VALUES_SHOWN = 4
+
+
+def _as_text(nodes: list[Node], library: Library) -> str:
+    """Returns lines such as `%2 = take(%1, count=3)` for nodes that come after their inputs.
+
+    Small constants stand in the place where they are used. A stage's function is shown as the ops that it runs.
+    """
+    numbers: dict[Node, str] = {}
+    lines: list[str] = []
+    for node in nodes:
+        if node.op == "Const" or node.op in (stages.NEW_SEED_GENERATOR, stages.NEW_MEMORY_CACHE):
+            numbers[node] = _constant_as_text(node) if node.op == "Const" else ""
+            continue
+        numbers[node] = f"%{len(lines)}"
+        name = stage_table.name_of(node.op) if node.is_stage else node.op
+        inputs = [_input_as_text(node, position, numbers[source]) for position, source in enumerate(node.inputs)]
+        lines.append(f"{numbers[node]} = {name}({', '.join(filter(None, inputs))}){_function_as_text(node, library)}")
+    return "\n".join(lines)
+
+
+def _constant_as_text(node: Node) -> str:
+    if node.dtype in (ops.RESOURCE, ops.VARIANT):
+        return "<handle>"
+    value = node.constant_value()
+    if value.shape.num_elements() > _MOST_VALUES_SHOWN:
+        return f"<{value.dtype.name}{value.shape.as_list()}>"
+    return repr(np.asarray(node.tensor()).tolist())
+
+
+def _input_as_text(node: Node, position: int, text: str) -> str:
+    """Puts the argument's name before a stage's setting, as in `count=3`."""
+    known = ops.signature(node.op)
+    if not (text and known and known.is_stage) or node.inputs[position].is_stage:
+        return text
+    spans = ops.argument_spans(known.definition.input_arg, node.definition)
+    name, span = next((name, span) for name, span in spans if position in span)
+    return f"{name}={text}" if len(span) == 1 and not name.startswith(("input_dataset", "another")) else text
+
+
+def _function_as_text(node: Node, library: Library) -> str:
+    if node.op in library or not library.called_by(node.definition):
+        return ""
+    inner = (definition.op for definition in library.inside([node]))
+    names = {stage_table.name_of(op) if op in stage_table.KINDS else op for op in inner if op not in library}
+    return f" calls {{{' '.join(sorted(names - {'Const', 'Identity', 'NoOp'}))}}}"

@@ -101,6 +101,7 @@ FIXED_RECORDS = _row("FixedLengthRecordDataset", "FixedLengthRecordV2 FixedLengt
 CSV = _row("CsvDataset", "CSVV2 CSV ExperimentalCSV", Gives.OWN, Fact.UNSIZED)
 SQL = _row("SqlDataset", "Sql ExperimentalSql", Gives.OWN, Fact.UNSIZED)
 LOAD = _row("load", "Load", Gives.OWN)
+FROM_SERVICE = _row("data_service", "DataServiceV4 DataServiceV3 DataServiceV2 DataService", Gives.OWN)
 
 MAP = _row("map", "Map ExperimentalMap", Gives.ONE_EACH, _CALLS | _IDLE)
 PARALLEL_MAP = _row("map", "ParallelMapV2 ParallelMap", Gives.ONE_EACH, _CALLS | _IDLE)
@@ -189,9 +190,14 @@ MAPS = MAP | PARALLEL_MAP
 PLAIN_BATCHES = BATCH | PARALLEL_BATCH
 EVEN_BATCHES = BATCHING - SPARSE_BATCH  # A row of their batch is one element of their input.
 FROM_CONSTANTS = FROM_TENSORS | FROM_SLICES | FROM_LIST  # Their inputs are the tensors of their elements.
+READING_RECORDS = TEXT_LINES | TF_RECORDS | FIXED_RECORDS | CSV  # They read the files that they are given, in turn.
 SHUFFLING = giving(Gives.REORDERED) | SHUFFLE_AND_REPEAT
 TRANSPARENT = ONE_EACH & UNCHANGED  # They give each element of their input once, in order and unchanged.
 PREDICATES = having(Fact.CALLS_PER_ELEMENT) & UNCHANGED  # Their function says whether an element passes.
+# Older versions that behave differently: a `shuffle` with no seeds, and a `Dataset.random` that draws only once.
+SHUFFLE_WITHOUT_SEEDS = "ShuffleDatasetV2"
+RANDOM_ONCE = RANDOM - {RANDOM.op}
+
 # `reduce` is no stage, since it gives a tensor. But it calls its function as `scan` does.
 REDUCE = "ReduceDataset"
 PER_ELEMENT = having(Fact.CALLS_PER_ELEMENT) | {REDUCE}

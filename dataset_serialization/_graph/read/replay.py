@@ -2,12 +2,13 @@
 
 import dataclasses
 
+from dataset_serialization._graph.analysis import order
 from dataset_serialization._graph.ir import build, integers, ops, passes, pseudo_stages
 from dataset_serialization._graph.ir.integers import Int
 from dataset_serialization._graph.ir.pipeline import Library, Node, Pipeline, copy_nodes
 from dataset_serialization._graph.ir.program_index import ProgramIndex
 from dataset_serialization._graph.ir.pseudo_stages import Positions
-from dataset_serialization._graph.read import batch_size, lowering, optimizations, order, selection
+from dataset_serialization._graph.read import batch_size, lowering, optimizations, selection
 from dataset_serialization._graph.read.load_options import LoadOptions
 from dataset_serialization._graph.read.seeding import keys, rewrite, sequencing
 from dataset_serialization._graph.read.seeding.keys import key_of
@@ -71,7 +72,7 @@ def _select(pipeline: Pipeline, request: _Request) -> Pipeline | None:
     if not request.selects:
         return None
     program = ProgramIndex.for_rewriting(pipeline)
-    if request.key is None and (reason := order.why_orders_differ(program)):
+    if request.key is None and (reason := order.why_order_varies(program, order.Between.LOADS)):
         option, loads = ("skip", "each load") if request.shard is None else ("shard", "each worker")
         raise ValueError(
             f"{option} needs the same order in {loads}, but {reason}. Pass seed=, with the same value for {loads}."

@@ -5,20 +5,12 @@ import collections
 import tensorflow as tf
 
 from dataset_serialization._errors import SerializationError
-from dataset_serialization._graph.analysis import dataflow, randomness
+from dataset_serialization._graph.analysis import dataflow, randomness, shared_draws
 from dataset_serialization._graph.ir import build, ops, stage_table
 from dataset_serialization._graph.ir.pipeline import Node
 from dataset_serialization._graph.ir.program_index import LOOPS, ProgramIndex
-from dataset_serialization._graph.read.seeding import keys, shared_draws
-from dataset_serialization._options import NETWORK
+from dataset_serialization._graph.read.seeding import keys
 
-_SAMPLES_TOKENS = "samples tokens with a generator of its own"
-_NOT_REPLAYABLE = {
-    "Timestamp": "reads the clock",
-    "PhraseTokenize": _SAMPLES_TOKENS,
-    "NonDeterministicInts": "reads the system's entropy",
-    **{op: "takes its elements from a service" for op in ops.BY_EFFECT[NETWORK] if op.startswith("DataService")},
-}
 # The ops of a `tf.random.Generator`.
 GENERATOR_OPS = frozenset(op for op in ops.MUTATIONS if op.startswith(("Rng", "Stateful")))
 _PASSING_HANDLES = ops.CALLS | ops.BRANCHES | LOOPS | {"Identity", "IdentityN"}
@@ -27,20 +19,16 @@ _KEEPING_POSITIONS = (stage_table.ONE_EACH | stage_table.ZIP) - stage_table.PARS
 
 
 class Plan:
-    """Attributes:
-    kept: the seeded ops and stages that keep the sender's values, as they may decide which elements pass.
-    states: for each op on a variable that only holds random state, the variable and its first value.
-    reseeded: every op and stage that gets a seed, with the ops of `states`.
+    """Sorts a pipeline's random ops and stages into those that get the seed and those that do not.
+
+    Attributes:
+        kept: the seeded ops and stages that keep the sender's values, as they may decide which elements pass.
+        states: for each op on a variable that only holds random state, the variable and its first value.
+        reseeded: every op and stage that gets a seed, with the ops of `states`.
     """
 
     def __init__(self, program: ProgramIndex, rules: keys.Rules) -> None:
         self._program = program
-        for node in program.nodes:
-            if why := why_not_replayable(node):
-                raise SerializationError(
-                    f"A seed cannot replay {program.describe(node)}, which {why}. Load it without "
-                    'seed, or ask the sender to pass record="all".'
-                )
         random = [node for node in program.nodes if is_drawing(node)]
         seeded = [node for node in random if not randomness.is_unseeded(node)]
         changes = [node for node in program.nodes if node.op in ops.MUTATIONS and node in program.owners]
@@ -54,12 +42,18 @@ class Plan:
         self.states = self._random_states() if changes else {}
         self.reseeded = {node for node in random if node not in self.kept} | self.states.keys()
 
+    def limit_to(self, nodes: set[Node]) -> None:
+        """Leaves every random op and stage as it is, but for those among `nodes` that the sender seeded."""
+        self.states = {node: state for node, state in self.states.items() if node in nodes}
+        self.reseeded = {node for node in self.reseeded & nodes if not randomness.is_unseeded(node)}
+        self.kept = set()
+
     def _hidden_choices(self) -> list[dataflow.Place]:
         """Returns what decides a split without a stage that chooses: a slice of a permutation, or a shuffle's seed."""
         cut = {node for node in self._deciding[dataflow.ORDER] if node.is_stage}
         seeds = [stage.input(name) for stage in cut if self._may_decide(stage) for name in ("seed", "seed2")]
         drawn: list[dataflow.Place] = [(seed, None, dataflow.VALUE) for seed in seeds if seed]
-        return [*drawn, *shared_draws.permutations_that_are_cut(self._program, cut)]
+        return [*drawn, *shared_draws.permutations_that_are_cut(self._program, cut, keys.EpochSizes().of)]
 
     def _hides_order(self, stage: Node) -> bool:
         """A `take` after a reshuffle or an endless `repeat` bounds a run, and splits nothing."""
@@ -148,8 +142,14 @@ class Plan:
         return None
 
 
-def why_not_replayable(node: Node) -> str | None:
-    return _SAMPLES_TOKENS if randomness.samples_tokens(node) else _NOT_REPLAYABLE.get(node.op)
+def check_replayable(program: ProgramIndex) -> None:
+    """Raises `SerializationError` if the pipeline has something that no seed can decide."""
+    for node in program.nodes:
+        if why := randomness.why_not_replayable(node):
+            raise SerializationError(
+                f"A seed cannot replay {program.describe(node)}, which {why}. Load it without "
+                'seed, or ask the sender to pass record="all".'
+            )
 
 
 def is_drawing(node: Node) -> bool:

@@ -32,7 +32,7 @@ from dataset_serialization._graph.ir.program_index import LOOPS, ProgramIndex, c
 from dataset_serialization._graph.read import lowering
 from dataset_serialization._graph.read.seeding import keys, stateless_ops, twins
 from dataset_serialization._graph.read.seeding.keys import Context
-from dataset_serialization._graph.read.seeding.plan import Plan
+from dataset_serialization._graph.read.seeding.plan import Plan, check_replayable
 from dataset_serialization._tensorflow import protos, variants
 from dataset_serialization._tensorflow import stages as tensorflow_stages
 
@@ -83,6 +83,7 @@ class _Function:
 
 def seeded(program: ProgramIndex, seed: Int, rules: keys.Rules) -> Node:
     """Returns the new last stage. It adds functions to the library, and changes no node."""
+    check_replayable(program)
     return _Seeder(program, Plan(program, rules), rules).pipeline(seed)
 
 
@@ -279,14 +280,14 @@ class _Seeder:
         salt: Int
         if not draws_anew:
             salt = keys.salt_of_single_draw(node, self._program, self._rules)
-        elif randomness.is_unseeded(node) or node.op == "ShuffleDatasetV2":
+        elif randomness.is_unseeded(node) or node.op == stage_table.SHUFFLE_WITHOUT_SEEDS:
             salt = self._new_salt()
         else:
             self._uses[node] += 1
             salt = keys.salt_of_reshuffle(seeds, self._uses[node])
             if None in seeds:
                 salt = keys.mix(integers.add(twin.input("seed"), salt), twin.input("seed2"))  # type: ignore[arg-type]
-        if node.op == "ShuffleDatasetV2":
+        if node.op == stage_table.SHUFFLE_WITHOUT_SEEDS:
             unset = [integers.node_of(0), integers.node_of(0), make(tensorflow_stages.NEW_SEED_GENERATOR)]
             twin = build.changed(twin, [*twin.inputs[:2], *unset], stage_table.SHUFFLE.op)
         seed = context.once if not draws_anew else context.seed if context.base is None else context.first_key()

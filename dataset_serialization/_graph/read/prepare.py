@@ -2,15 +2,16 @@
 
 import importlib
 import sys
-from collections.abc import Callable
-from typing import TypeVar
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from dataset_serialization._errors import LibraryNotImportedError, SerializationError
 from dataset_serialization._graph.ir import ops
-from dataset_serialization._graph.ir.pipeline import Library
-from dataset_serialization._tensorflow import protos
+from dataset_serialization._graph.ir.pipeline import Library, Pipeline
+from dataset_serialization._tensorflow import callbacks, protos, tensors
 
 _Result = TypeVar("_Result")
 # Attributes that older versions lack, and that change nothing but speed.
@@ -62,3 +63,16 @@ def importing_libraries(load: Callable[[], _Result]) -> _Result:
         except ImportError as cause:
             raise error from cause
     return load()
+
+
+def connect(pipeline: Pipeline, functions: Sequence[Any]) -> None:
+    """The functions live for as long as the dataset, or any dataset or iterator that is made from it."""
+    tokens = list(map(callbacks.register, functions))
+    for definition in pipeline.library.inside(pipeline.nodes()):
+        if definition.op in ops.PYTHON:
+            token = definition.attr["token"]
+            token.s = tokens[int(token.s.decode().removeprefix(ops.CARRIED_TOKEN))].encode()
+    pipeline.callbacks = frozenset(tokens)
+    owner = tensors.aligned_buffer(1)
+    weakref.finalize(owner.base, list.clear, list(functions)).atexit = False
+    pipeline.keep_alive.append(tensors.adopt(owner, tf.uint8, [1]))

@@ -4,7 +4,7 @@ A value that is drawn for one element can only change that element. A shared one
 although no stage that chooses or orders ever sees it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -14,8 +14,8 @@ from dataset_serialization._graph.analysis.dataflow import VALUE, Place
 from dataset_serialization._graph.ir import functions, layouts, ops, stage_table
 from dataset_serialization._graph.ir.pipeline import Node
 from dataset_serialization._graph.ir.program_index import ProgramIndex
-from dataset_serialization._graph.read.seeding import keys
 
+SizeOf = Callable[[Node], int | None]
 _DEEPEST = 4  # Beyond it, a tensor counts as shared whatever comes before it, so that the search ends.
 # For each op that takes some rows of a tensor, the position of that tensor among its inputs.
 _CUTTING = {"Slice": 0, "StridedSlice": 0, "Split": 1, "SplitV": 0, "Unpack": 0, "DynamicPartition": 0}
@@ -109,9 +109,9 @@ def may_arrange_examples(program: ProgramIndex) -> set[Node]:
 class _Cutting(_Spreading):
     """Marks the tensors of which only some rows go on."""
 
-    def __init__(self, program: ProgramIndex, cut_stages: set[Node]) -> None:
+    def __init__(self, program: ProgramIndex, cut_stages: set[Node], size_of: SizeOf) -> None:
         super().__init__(program)
-        self._cut_stages, self._sizes = cut_stages, keys.EpochSizes()
+        self._cut_stages, self._size_of = cut_stages, size_of
 
     def _of_op(self, node: Node, aspect: Any) -> list[Place]:
         if not isinstance(aspect, _Use) or node.op in dataflow.READING_SHAPES:
@@ -133,19 +133,20 @@ class _Cutting(_Spreading):
     def _argument(self, argument: Node, caller: Node, tensor: int | None, aspect: Any) -> list[Place]:
         captured = self._program.passed_as(argument, caller) if caller.is_stage else None
         if isinstance(aspect, _Use) and captured and caller not in self._cut_stages:
-            size = self._sizes.of(caller.inputs[0])
+            size = self._size_of(caller.inputs[0])
             if size is not None and size == _length(captured):  # The stage looks up every row.
                 aspect = aspect._replace(is_marked=False)
         return super()._argument(argument, caller, tensor, aspect)
 
 
-def permutations_that_are_cut(program: ProgramIndex, cut_stages: set[Node]) -> Iterable[Place]:
+def permutations_that_are_cut(program: ProgramIndex, cut_stages: set[Node], size_of: SizeOf) -> Iterable[Place]:
     """Yields what decides a permutation of which only some rows become elements, as in `shuffle(rows)[:10]`.
 
     Args:
         cut_stages: the stages of whose elements a later stage keeps only some, by their position.
+        size_of: gives the number of a stage's elements, if that is known.
     """
-    for use, nodes in _Cutting(program, cut_stages).uses().items():
+    for use, nodes in _Cutting(program, cut_stages, size_of).uses().items():
         for node in nodes if isinstance(use, _Use) and use.depth else ():
             if node.op == "RandomShuffle" and use.is_marked:
                 yield node, None, dataflow.ORDER
