@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from dataset_serialization import _reader, _writer
+from dataset_serialization._compat import version_1
 from dataset_serialization._container import manifest, tensors, zip_writer
 from dataset_serialization._container.zip_reader import Archive
-from dataset_serialization._graph.write.recording import plain_rows, planning
+from dataset_serialization._graph.write.recording import plain_rows
 from dataset_serialization._io import file_io
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._tensorflow import runtime
@@ -22,13 +23,9 @@ def converted(file: Any, compression: str | None) -> Iterator[file_io.Buffer]:
         _reader.load(contents, None, unpack=not is_current, mapped=True)
         if is_current:
             return zip_writer.write(_members(contents.archive), deflate=compression is not None)
-        pipeline.outside_files = described.outside_files
-        pipeline.reads_outside_files = described.reads_outside_files
-        options = WriterOptions(None, max_recorded_elements=None, compression=compression)
-        if plain_rows.only_decodes_rows(pipeline):
-            planning.record_all(pipeline, options)
-            pipeline.recorded = list(described.recorded)
+        version_1.upgrade(pipeline, described)
         plain_rows.store_as_columns(pipeline)
+        options = WriterOptions(None, max_recorded_elements=None, compression=compression)
         return _writer.archive(pipeline, described.element_spec, described.cardinality, options).chunks
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from dataset_serialization import ClientStore
-from dataset_serialization._store.sqlite import chunks
+from dataset_serialization._store.sqlite import contents
 
 D = tf.data.Dataset
 FOLDER = pathlib.Path(__file__).resolve().parent / "store-1"
@@ -51,7 +51,7 @@ def main() -> None:
         store["embedded"] = client(
             tf.data.TextLineDataset("label.txt").map(lambda line: tf.strings.to_number(line, tf.int64))
         )
-    chunks.CHUNK_BYTES = 50_000  # A reader takes chunks of any size, and small ones keep this file small.
+    contents.CHUNK_BYTES = 50_000  # A reader takes chunks of any size, and small ones keep this file small.
     with ClientStore(path, "a") as store:
         store["chunked"] = client(D.from_tensor_slices(np.arange(20_000)).skip(19_998))
         store.compact()

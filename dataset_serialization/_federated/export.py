@@ -20,7 +20,7 @@ from dataset_serialization._progress import progress
 from dataset_serialization._store.core import arguments
 from dataset_serialization._store.core.selection import Selection
 from dataset_serialization._store.datasets.loading import Loader
-from dataset_serialization._store.sqlite import chunks
+from dataset_serialization._store.sqlite import contents
 from dataset_serialization._store.sqlite.connection import Connection
 
 # The path of each export. The files stay until the process ends, since a traced computation holds only the path.
@@ -83,7 +83,7 @@ def _copy(clients: Selection, loader: Loader, copy: Connection) -> None:
                 copied[same] = len(copied)
                 with arguments.naming(entry.client_id, "cannot be exported for TensorFlow Federated"):
                     graph = loader.self_contained_graph(entry.client_id, clients.source.fetch([entry])[0])
-                for start, chunk in chunks.regroup([graph]):
+                for start, chunk in contents.into_chunks([graph]):
                     copy.run("INSERT INTO chunks VALUES (?, ?, ?)", copied[same], start, chunk)
             key = base64.urlsafe_b64encode(arguments.encode(entry.client_id)).decode()
             copy.run("INSERT INTO clients VALUES (?, ?)", key, copied[same])

@@ -1,4 +1,4 @@
-"""Which implementation of `ClientSource` a path leads to."""
+"""Opens a store with the backend that its path or URL calls for."""
 
 import errno
 import os
@@ -14,12 +14,12 @@ from dataset_serialization._store.sqlite.store import SqliteStore
 
 
 def names_a_folder(name: str) -> bool:
-    """Whether a store with this name is a published one."""
+    """Returns whether a store with this name is a published one."""
     return urls.is_url(name) or name.endswith(("/", os.sep)) or os.path.isdir(name)
 
 
 def is_store(path: file_io.Path) -> bool:
-    """True also for a damaged one, so that an error about it comes from the store."""
+    """Returns whether the path holds a store, even a damaged one, so that an error about it comes from the store."""
     name = file_io.as_text(path)
     if not names_a_folder(name):
         return database.is_sqlite_file(name)
@@ -39,6 +39,7 @@ def open_source(
     timeout: float = database.DEFAULT_TIMEOUT,
     storage_options: urls.StorageOptions = None,
 ) -> ClientSource:
+    """Opens a store. The arguments are those of `ClientStore`, but mode "w" empties nothing yet."""
     name = file_io.as_text(path)
     if not names_a_folder(name):
         return SqliteStore(path, writable=mode != "r", create=mode != "r", timeout=timeout)
@@ -51,14 +52,14 @@ def open_source(
 
 
 def reopen(state: Mapping[str, Any]) -> ClientSource:
-    """Takes what `ClientSource.state` returned. It neither creates nor empties a store."""
+    """Opens the store that `ClientSource.state` described. It neither creates nor empties one."""
     if "url" in state:
         return PublishedStore(urls.Location(state["url"], state["storage_options"]), state["root"])
     return SqliteStore(state["path"], writable=state["writable"], timeout=state["timeout"])
 
 
 def for_writing(source: ClientSource) -> SqliteStore:
-    """Raises `PermissionError` unless the store can be changed."""
+    """Returns the source as a store that can be changed, or raises `PermissionError`."""
     if not isinstance(source, SqliteStore):
         raise _read_only(source.location)
     source.database.check_writable()

@@ -10,8 +10,9 @@ from unittest import mock
 import dataset_serialization as ds
 from dataset_serialization._io import urls
 from dataset_serialization._store.core import stored
-from dataset_serialization._store.published import commit, folder, pages, root, shards
-from dataset_serialization._store.published.pins import PinRecords
+from dataset_serialization._store.published import commit, folder, records, shards
+from dataset_serialization._store.published.index import Index
+from dataset_serialization._store.published.records import PinRecords
 from dataset_serialization._store.published.store import PublishedStore
 
 IDS = ["", "a", "ab", "b", "c", "é", "z"]
@@ -23,7 +24,7 @@ class _Index:
 
     def __init__(self):
         graph = stored.make_graph({"kind": stored.SPLIT})
-        with tempfile.TemporaryDirectory() as path, mock.patch.object(pages, "_MOST_IDS", 2):
+        with tempfile.TemporaryDirectory() as path, mock.patch(f"{Index.__module__}._MOST_IDS", 2):
             place = folder.Folder(urls.Location(path))
             writer = shards.ShardWriter(place, None)
             for name in IDS:
@@ -98,7 +99,7 @@ def index(data):
 
 
 def root_or_receipt(data):
-    _read_all(lambda: INDEX.open(root.signed(data)))
+    _read_all(lambda: INDEX.open(records.signed(data)))
     with contextlib.suppress(ds.SerializationError):
         shards.Receipt.decode(zlib.compress(data))
 

@@ -17,7 +17,7 @@ import dataset_serialization as ds
 from dataset_serialization import arrays
 from dataset_serialization._store import opening
 from dataset_serialization._store.datasets import verification
-from dataset_serialization._store.published import root, shards
+from dataset_serialization._store.published import records, shards
 from tests.command import test_command
 from tests.published import support
 from tests.store.support import flip_a_bit, numbers, values
@@ -73,7 +73,7 @@ class DamageTest(support.PublishedTestCase):
 
     def test_newer_format(self):
         self.place.mkdir()
-        (self.place / "store-root").write_bytes(root.signed(b'{"format_version": 3}'))
+        (self.place / "store-root").write_bytes(records.signed(b'{"format_version": 3}'))
         self.assertRaisesRegex(ds.SerializationError, "Upgrade", ds.ClientStore, self.place)
 
     def test_each_cause_has_its_own_error(self):

@@ -14,7 +14,7 @@ from absl.testing import absltest, parameterized
 import dataset_serialization as ds
 from dataset_serialization import arrays
 from dataset_serialization._io import urls
-from dataset_serialization._store.published.ledger import Ledger
+from dataset_serialization._store.published.commit import Ledger
 from tests.published import support
 from tests.published.servers import ConditionalBucket, Server
 from tests.store.processes import Child

@@ -16,7 +16,7 @@ from dataset_serialization import arrays
 from dataset_serialization._cli import stores
 from dataset_serialization._store import opening
 from dataset_serialization._store.core.source import ClientSource
-from dataset_serialization._store.published import pages, shards
+from dataset_serialization._store.published import index, shards
 from tests.store.support import AWKWARD_IDS, contents, documented_sample, numbers, values
 
 FIRST_IDS = [*AWKWARD_IDS, "\ud83d\ude00", "\U0001f600", "long" * 20_000]
@@ -159,7 +159,7 @@ class PublishedTest(Contract, absltest.TestCase):
     @staticmethod
     def put_in_backend(path):
         url = f"memory://{path.parent}/published"
-        with mock.patch.object(pages, "_MOST_IDS", 2), mock.patch.object(shards, "MOST_CLIENTS", 3):
+        with mock.patch.object(index, "_MOST_IDS", 2), mock.patch.object(shards, "MOST_CLIENTS", 3):
             ds.publish_store(path, url)
         return url
 

@@ -15,7 +15,7 @@ from dataset_serialization import ClientStore, CorruptDataError, NotAllowedError
 from dataset_serialization._cli import stores
 from dataset_serialization._io import file_io
 from dataset_serialization._store.core import pin_conditions, sampling
-from dataset_serialization._store.datasets import seeding, templates
+from dataset_serialization._store.datasets import instantiation, templates
 from dataset_serialization._store.sqlite.store import SqliteStore
 from tests.store.support import AWKWARD_IDS, StoreTestCase, contents, documented_sample, noise, numbers, sql, values
 
@@ -218,15 +218,15 @@ class SeedRulesTest(StoreTestCase):
         view.pin_round(1, ["a"])
         self.pin_as_release_2(view, 2)
         templates._template.cache_clear()
-        with mock.patch.object(seeding, "with_seed", wraps=seeding.with_seed) as with_seed:
-            for number, rules in (2, seeding.FIRST_RULES), (1, seeding.LATEST_RULES):
+        with mock.patch.object(instantiation, "with_seed", wraps=instantiation.with_seed) as with_seed:
+            for number, rules in (2, instantiation.FIRST_RULES), (1, instantiation.LATEST_RULES):
                 self.assertCountEqual(values(store.round(number)["a"]), range(9))
                 self.assertEqual(with_seed.call_args.args[2], rules)
 
     def test_newer_rules_are_refused(self):
         store = self.open()
         store["a"] = numbers(1)
-        with mock.patch.object(seeding, "LATEST_RULES", seeding.LATEST_RULES + 1):
+        with mock.patch.object(instantiation, "LATEST_RULES", instantiation.LATEST_RULES + 1):
             store.pin_round(1, ["a"], seed=0)
         for call in lambda: store.round(1), lambda: stores.verify(self.path, ()):
             with self.assertRaisesRegex(SerializationError, "round 1.*seeding rules.*Upgrade") as caught:

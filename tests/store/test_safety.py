@@ -23,7 +23,7 @@ from dataset_serialization import ClientStore, _options
 from dataset_serialization._cli import stores
 from dataset_serialization._io import file_io
 from dataset_serialization._store.datasets import copying
-from dataset_serialization._store.sqlite import locks, log, session
+from dataset_serialization._store.sqlite import locks, session, store_file
 from dataset_serialization._store.sqlite.connection import Connection
 from dataset_serialization._store.sqlite.store import SqliteStore
 from tests.store.processes import Child
@@ -183,7 +183,7 @@ class LocksTest(SafetyTestCase):
     def test_a_log_that_another_machine_uses_is_refused(self):
         """2.1: the log's index is shared memory, which a network does not share."""
         add(self.open(), "a")
-        with mock.patch.object(log, "_machine", lambda: "another"):
+        with mock.patch.object(store_file, "_machine", lambda: "another"):
             self.assertRaisesRegex(OSError, "another machine", ClientStore, self.path)
 
     def test_no_descriptor_takes_the_number_of_a_closed_standard_stream(self):

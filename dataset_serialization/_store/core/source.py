@@ -77,7 +77,7 @@ class ClientSource(abc.ABC):
 
     @abc.abstractmethod
     def metadata_bytes(self) -> bytes:
-        """Returns what `metadata.pack_metadata` wrote, or no bytes."""
+        """Returns what `stored.pack_metadata` wrote, or no bytes."""
 
     @abc.abstractmethod
     def runs(self) -> list[str]:
@@ -139,6 +139,15 @@ class ClientSource(abc.ABC):
             found = {entry.client_id for entry in entries}
             raise KeyError(next(client_id for client_id in client_ids if client_id not in found))
         return entries
+
+    def pins(self) -> Iterator[tuple[str, int, Pin]]:
+        """Yields every pinned round, after its run and its number."""
+        return ((run, number, self.pinned(run, number)) for run in self.runs() for number in self.rounds(run))
+
+    def earlier_versions(self, pin: Pin) -> list[Entry]:
+        """Returns the round's clients that have been replaced or deleted since it was pinned."""
+        present = set(self.find([entry.client_id for entry in pin.clients]))
+        return [entry for entry in pin.clients if entry not in present]
 
     def read(self, client_id: str) -> Stored:
         """Returns a client's present bytes, or raises `KeyError`."""

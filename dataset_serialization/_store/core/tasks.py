@@ -1,9 +1,9 @@
-"""Running a function over many items on an executor, with a bound on the work that waits."""
+"""Hands out the work of `build_store`, for both backends, with a bound on the work that waits."""
 
 import collections
 import concurrent.futures
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -44,3 +44,14 @@ class _Task(Generic[T]):
 
     def run(self) -> T:
         return self._call()
+
+
+def not_yet_built(
+    client_ids: Iterable[str], is_new: Callable[[str], bool], advance: Callable[[int], None]
+) -> Iterator[str]:
+    """Yields the ids that a build has neither saved nor begun, and counts the others as done."""
+    for client_id in client_ids:
+        if is_new(client_id):
+            yield client_id
+        else:
+            advance(1)

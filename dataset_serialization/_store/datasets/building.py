@@ -1,4 +1,4 @@
-"""`build_store`: filling a store from a function, in this process or on an executor."""
+"""Implements `build_store`, which fills a store from a function, in this process or on an executor."""
 
 import collections
 import concurrent.futures
@@ -67,7 +67,10 @@ def build_store(
         FileExistsError: the store exists and `resume` is false, or the folder holds other things.
 
     Example:
-        >>> build_store("clients.store", ["3", "5"], lambda client_id: tf.data.Dataset.range(int(client_id)))
+        >>> ds.build_store("clients.store", ["3", "5"], lambda client_id: tf.data.Dataset.range(int(client_id)))
+        >>> with ds.ClientStore("clients.store") as store:
+        ...     store.counts()
+        {'3': 3, '5': 5}
     """
     options = _options.WriterOptions(**keywords)
     arguments.check_is_collection(client_ids, "client_ids")
@@ -108,11 +111,12 @@ def _build_here(
     options: _options.WriterOptions,
     advance: Callable[[int], None],
 ) -> None:
+    """Builds the missing clients in this thread."""
     shared = store.spec_document()
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         saver = _GroupSaver(store, options, thread)
         try:
-            for client_id in _missing(store, client_ids, saver.holds, advance):
+            for client_id in tasks.not_yet_built(client_ids, functools.partial(_is_new, store, saver.holds), advance):
                 encoded = _fit_client(dataset_fn, options, client_id, shared)
                 shared = encoded.spec_document
                 saver.add(client_id, encoded)
@@ -134,9 +138,11 @@ class _GroupSaver:
         self._bytes, self._started = 0, time.monotonic()
 
     def holds(self, client_id: str) -> bool:
+        """Returns whether the client was added, and may not be saved yet."""
         return client_id in self._gathering or client_id in self._saving
 
     def add(self, client_id: str, encoded: Encoded) -> None:
+        """Adds a client to the next group, or saves it at once if it is large."""
         buffers, first, size = encoded.client.buffers(), [], 0
         with arguments.naming(client_id):
             while size <= _GROUP_BYTES and (buffer := next(buffers, None)) is not None:
@@ -170,6 +176,7 @@ class _GroupSaver:
             self._saved.result()
 
     def _put_group(self, group: dict[str, Encoded], writer: Writer) -> None:
+        """Writes a group's clients, in the store's spec."""
         shared = self._store.spec_document()  # Another process may have written the first client meanwhile.
         if shared is None:
             shared = next(iter(group.values())).spec_document
@@ -186,10 +193,12 @@ def _build_on(
     options: _options.WriterOptions,
     advance: Callable[[int], None],
 ) -> None:
+    """Builds the missing clients on the executor, and saves them in their order."""
     pending: collections.OrderedDict[str, None] = collections.OrderedDict()
 
     def calls() -> Iterator[Callable[[], Encoded]]:
-        for client_id in _missing(store, client_ids, pending.__contains__, advance):
+        is_new = functools.partial(_is_new, store, pending.__contains__)
+        for client_id in tasks.not_yet_built(client_ids, is_new, advance):
             pending[client_id] = None
             yield functools.partial(_encode_client, dataset_fn, client_id, options)
 
@@ -204,18 +213,13 @@ def _save(store: SqliteStore, client_id: str, encoded: Encoded, options: _option
     store.atomically(lambda writer: encoding.put_encoded(store, writer, client_id, encoded, options), sync=False)
 
 
-def _missing(
-    store: SqliteStore, client_ids: Iterable[str], is_under_way: Callable[[str], bool], advance: Callable[[int], None]
-) -> Iterator[str]:
-    """Yields the ids that are neither saved nor under way, and counts the others as done."""
-    for client_id in client_ids:
-        if is_under_way(arguments.client_id(client_id)) or store.find([client_id]):
-            advance(1)
-        else:
-            yield client_id
+def _is_new(store: SqliteStore, is_under_way: Callable[[str], bool], client_id: str) -> bool:
+    """Returns whether the client is neither saved nor on its way to the store."""
+    return not (is_under_way(arguments.client_id(client_id)) or store.find([client_id]))
 
 
 def _call(dataset_fn: DatasetFn, client_id: str) -> tf.data.Dataset:
+    """Calls the user's function, and notes the client on any error."""
     try:
         return dataset_fn(client_id)
     except Exception as error:  # The user's own error stays what it is. Python 3.11 and later print the note.
@@ -234,8 +238,7 @@ def _fit_client(dataset_fn: DatasetFn, options: _options.WriterOptions, client_i
 
 
 def _encode_client(dataset_fn: DatasetFn, client_id: str, options: _options.WriterOptions) -> Encoded:
-    """Runs on a worker, and returns bytes because a dataset does not pickle."""
-    dataset = _call(dataset_fn, client_id)
+    """Builds a client in its own spec, as bytes that a worker can send back."""
+    spec_document, client = _fit_client(dataset_fn, options, client_id, None)
     with arguments.naming(client_id):
-        spec_document, client = encoding.encode(dataset, options)
         return Encoded(spec_document, client.joined())

@@ -1,26 +1,22 @@
 """Copies a whole store: `publish_store`, and the command `convert`."""
 
 import contextlib
-import dataclasses
 import errno
 import functools
 import os
-from collections.abc import Iterable, Iterator
-from typing import Any
 
 from dataset_serialization import _reader
+from dataset_serialization._compat import version_1
 from dataset_serialization._container.zip_reader import Archive
-from dataset_serialization._graph.write.recording import plain_rows, planning
 from dataset_serialization._io import file_io, temporary, urls
 from dataset_serialization._options import WriterOptions
-from dataset_serialization._progress import progress
 from dataset_serialization._store import opening
-from dataset_serialization._store.core import arguments, stored
-from dataset_serialization._store.core.source import ClientSource, Entry
+from dataset_serialization._store.core import sink, stored
+from dataset_serialization._store.core.source import ClientSource
 from dataset_serialization._store.core.stored import Stored
 from dataset_serialization._store.datasets import encoding
 from dataset_serialization._store.datasets.client_store import ClientStore
-from dataset_serialization._store.published import copying
+from dataset_serialization._store.published import store as published
 from dataset_serialization._store.sqlite import store_file
 from dataset_serialization._store.sqlite.store import SqliteStore, Writer
 from dataset_serialization._tensorflow import runtime
@@ -32,20 +28,21 @@ def convert(source: ClientSource, target: file_io.Path, options: WriterOptions, 
     Raises:
         FileExistsError: something is at `target`, and `overwrite` is false.
     """
+    rewrite = functools.partial(_rewritten, options=options)
     if opening.names_a_folder(name := file_io.as_text(target)):
-        return copying.publish(source, urls.Location(name), overwrite, functools.partial(rewritten, options=options))
+        return published.publish(source, urls.Location(name), overwrite, rewrite)
     path = os.path.realpath(target)
     parent = os.path.dirname(path)
     if os.path.exists(path):
         if not overwrite:
             raise FileExistsError(errno.EEXIST, "The file exists. Pass --overwrite to replace it", name)
-        return _fill(source, path, options)
+        return _fill(source, path, rewrite)
     if not os.path.isdir(parent):
         raise FileNotFoundError(errno.ENOENT, "The folder for the store does not exist", name)
     # In a temporary folder until it is whole. A later write in `parent` removes what a killed one left.
     folder, remove_folder = temporary.new_folder(source, parent)
     try:
-        _fill(source, unfinished := os.path.join(folder, "store"), options)
+        _fill(source, unfinished := os.path.join(folder, "store"), rewrite)
         if store_file.size_at(f"{unfinished}-wal"):
             raise OSError(errno.EIO, "The new store could not be closed: the disk may be full or failing", name)
         if not os.path.exists(path):  # Other programs would replay a deleted store's log into the new one.
@@ -56,40 +53,21 @@ def convert(source: ClientSource, target: file_io.Path, options: WriterOptions, 
         remove_folder()
 
 
-def _fill(source: ClientSource, path: str, options: WriterOptions) -> None:
-    with contextlib.closing(SqliteStore(path, writable=True, create=True)) as store:
+def _fill(source: ClientSource, path: str, rewrite: sink.Rewrite) -> None:
+    """Replaces the contents of the SQLite store at `path`, in one transaction."""
+
+    def replace_contents(writer: Writer) -> None:
+        writer.erase()
         # The read begins under the write's lock, so converting a store in place loses nobody's change.
-        store.atomically(lambda writer: source.consistently(lambda: _copy(source, writer, options)))
+        sink.copy(source, writer, rewrite, "Converting clients")
+
+    with contextlib.closing(SqliteStore(path, writable=True, create=True)) as store:
+        store.atomically(replace_contents)
         if store.storage_facts()["unused"]:
             store.database.vacuum(wait=False)
 
 
-def _copy(source: ClientSource, writer: Writer, options: WriterOptions) -> None:
-    writer.erase()
-    if (document := source.spec_document()) is not None:
-        writer.set_spec(document)
-    if notes := source.metadata_bytes():
-        writer.set_metadata(notes)
-    copied: dict[Any, Entry] = {}
-
-    def copies_of(entries: Iterable[Entry]) -> Iterator[Entry]:
-        for group in source.groups(entries):
-            for entry, client in source.fetch_each(entry for entry in group if entry.key not in copied):
-                with arguments.naming(entry.client_id):
-                    copied[entry.key] = writer.keep(entry.client_id, rewritten(client, options))
-            yield from (copied[entry.key]._replace(client_id=entry.client_id) for entry in group)
-
-    with progress("Converting clients", source.count()) as advance:
-        for entry in copies_of(source.scan()):
-            writer.assign(entry)
-            advance(1)
-    for run in source.runs():
-        for number in source.rounds(run):
-            pin = source.pinned(run, number)
-            writer.pin(run, number, dataclasses.replace(pin, clients=list(copies_of(pin.clients))))
-
-
-def rewritten(client: Stored, options: WriterOptions) -> Stored:
+def _rewritten(client: Stored, options: WriterOptions) -> Stored:
     """Returns the client in today's form. It checks the client's bytes, and runs none of the user's stages."""
     if client.graph:
         header, parts = stored.unpack(client.graph, client.data)
@@ -101,10 +79,7 @@ def rewritten(client: Stored, options: WriterOptions) -> Stored:
         pipeline, described = contents.pipeline, contents.manifest
         if pipeline.embedded:
             return client
-        pipeline.outside_files = described.outside_files
-        pipeline.reads_outside_files = described.reads_outside_files
-        if plain_rows.only_decodes_rows(pipeline):
-            planning.record_all(pipeline, WriterOptions(None, max_recorded_elements=None))
+        version_1.upgrade(pipeline, described)
         return encoding.of_pipeline(pipeline, described.element_spec, described.cardinality, options)
 
 
@@ -131,22 +106,28 @@ def publish_store(
         CorruptDataError: a client of `store` is damaged.
 
     Example:
-        >>> publish_store("clients.store", "s3://bucket/clients", overwrite=True)
+        >>> with ds.ClientStore("clients.store", "w") as store:
+        ...     store["ann"] = tf.data.Dataset.range(3)
+        ...     ds.publish_store(store, "published/")  # Or a URL, such as "s3://bucket/clients".
+        >>> with ds.ClientStore("published/") as store:
+        ...     store.counts()
+        {'ann': 3}
     """
     if not isinstance(store, (ClientStore, str, os.PathLike)):
         raise TypeError(f"publish_store takes a whole ClientStore, or its path or URL, not a {type(store).__name__}.")
     location = urls.Location(file_io.as_text(url), storage_options)
     if isinstance(store, ClientStore):
         store._clients.source.check_open()
-        return copying.publish(store._clients.source, location, overwrite, _checked)
+        return published.publish(store._clients.source, location, overwrite, _checked)
     is_alike = file_io.as_text(store).partition("://")[0] == location.url.partition("://")[0]
     with contextlib.closing(
         opening.open_source(store, storage_options=storage_options if is_alike else None)
     ) as source:
-        copying.publish(source, location, overwrite, _checked)
+        published.publish(source, location, overwrite, _checked)
 
 
 def _checked(client: Stored) -> Stored:
+    """Returns the client as it is, after checking its checksums."""
     if client.graph:
         stored.unpack(client.graph, client.data)
     else:

@@ -19,7 +19,7 @@ import tensorflow as tf
 from dataset_serialization import _reader
 from dataset_serialization._container.manifest import Manifest
 from dataset_serialization._errors import CorruptDataError, parsing
-from dataset_serialization._graph.ir import arrays, row_sources
+from dataset_serialization._graph.ir import arrays, row_sources, stage_table
 from dataset_serialization._graph.ir.pipeline import Library, Node, Pipeline, constant, make
 from dataset_serialization._graph.ir.row_sources import RowSource
 from dataset_serialization._reader import Allow
@@ -183,7 +183,7 @@ def rows_pipeline(rows_format: RowsFormat, source: RowSource, count: Node) -> Pi
     numbers.set_input("stop", count)
     root = source.to_stage(library) if source.is_stacked else source.look_up(numbers, library)
     if options := _checked_options(rows_format):
-        root = make("OptionsDataset", [root], serialized_options=options, **variants.structure(source.flat_specs))
+        root = make(stage_table.OPTIONS.op, [root], serialized_options=options, **variants.structure(source.flat_specs))
     return Pipeline(root, library, codec.decode(rows_format.element_spec, stand_ins=True))
 
 

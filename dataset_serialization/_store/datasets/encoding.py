@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from dataset_serialization import _writer
 from dataset_serialization._graph.analysis import randomness
-from dataset_serialization._graph.ir import arrays, row_sources
+from dataset_serialization._graph.ir import arrays, row_sources, stage_table
 from dataset_serialization._graph.ir.pipeline import Node, Pipeline
 from dataset_serialization._graph.ir.row_sources import Batches, RowSource
 from dataset_serialization._graph.write.capture import from_stages
@@ -154,7 +154,7 @@ def table_of(dataset: tf.data.Dataset) -> Table:
 def _plain_rows_of(pipeline: Pipeline) -> _PlainRows | None:
     """Returns the rows of a pipeline that is nothing but its elements and options, or None."""
     stage, options = pipeline.root, b""
-    while stage.op == "OptionsDataset" and not stage.controls:
+    while stage.op in stage_table.OPTIONS and not stage.controls:
         options = stage.attr("serialized_options").s + options  # Messages merge, as the stages' options do.
         stage = stage.inputs[0]
     table = None if stage.controls else _table_of_stage(stage, arrays.leaves_of(pipeline.element_spec))
@@ -163,12 +163,12 @@ def _plain_rows_of(pipeline: Pipeline) -> _PlainRows | None:
 
 def _table_of_stage(stage: Node, leaves: tuple[Leaf, ...]) -> Table | None:
     """Returns the table whose rows a source stage yields, all and in order, or None."""
-    if stage.op == "MapDataset":
+    if stage.op in stage_table.MAP:
         source = RowSource.read_by(stage)
         is_whole = source and row_sources.is_every_number(stage.inputs[0], source.count)
         return source.table() if source and is_whole and _stored_alike(source.leaves, leaves) else None
     # Those two attributes steer tf.distribute, and rows have no place for them.
-    if stage.op != "TensorSliceDataset" or stage.attr("is_files").b or stage.attr("replicate_on_split").b:
+    if stage.op not in stage_table.FROM_SLICES or stage.attr("is_files").b or stage.attr("replicate_on_split").b:
         return None
     return plain_rows.table_of_slices(stage, leaves)
 

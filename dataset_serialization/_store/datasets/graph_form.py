@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from dataset_serialization._container import manifest
 from dataset_serialization._errors import CorruptDataError, SizeLimitError, parsing
-from dataset_serialization._graph.ir import arrays, graph_defs, handles, ops
+from dataset_serialization._graph.ir import arrays, graph_defs, handles, ops, stage_table
 from dataset_serialization._graph.ir.pipeline import Node, Pipeline, constant
 from dataset_serialization._io.file_io import Buffer
 from dataset_serialization._rows import leaves, strings
@@ -20,7 +20,7 @@ from dataset_serialization._store.core.stored import Stored
 from dataset_serialization._tensorflow import protos, tensors
 
 _MAIN = "pipeline"
-_SOURCES = ("TensorSliceDataset", "TensorDataset", "ListDataset", "SparseTensorSliceDataset")
+_SOURCES = stage_table.FROM_CONSTANTS | stage_table.FROM_SPARSE_SLICES
 _SHARED_FROM_BYTES, _MOST_SHARED_BYTES = 2**12, 2**26
 _LARGEST_GRAPH = 2**29  # SQLite holds it in one value.
 

@@ -8,12 +8,16 @@ from dataset_serialization import _reader
 from dataset_serialization._graph.analysis import file_names
 from dataset_serialization._graph.ir import functions, stage_table
 from dataset_serialization._graph.ir.pipeline import Node, Pipeline, constant, make
-from dataset_serialization._graph.read import binding
+from dataset_serialization._graph.read import binding, replay
+from dataset_serialization._graph.read.seeding import keys
 from dataset_serialization._reader import Allow
-from dataset_serialization._store.datasets import seeding
+from dataset_serialization._store.core import sampling
 from dataset_serialization._tensorflow import runtime
 
-_SHUFFLES = stage_table.SHUFFLE | {"ShuffleAndRepeatDataset", "ShuffleAndRepeatDatasetV2"}
+_SHUFFLES = stage_table.SHUFFLE | stage_table.SHUFFLE_AND_REPEAT
+
+
+FIRST_RULES, LATEST_RULES = keys.FIRST_RULES, keys.LATEST_RULES
 
 
 def instantiate(
@@ -51,7 +55,7 @@ def guarded(pipeline: Pipeline, allow: Allow, trusted: Collection[Node]) -> Pipe
 def rewritten(pipeline: Pipeline, seed: int | Node | None, seed_rules: int, is_preprocessed: bool) -> Pipeline:
     """Applies the last rewrites, in their order. With no seed, it changes `pipeline` itself."""
     if seed is not None:
-        pipeline = seeding.with_seed(pipeline, seed, seed_rules)
+        pipeline = with_seed(pipeline, seed, seed_rules)
     if is_preprocessed:  # After the seed, whose values can depend on the number of nodes.
         _allow_empty_shuffles(pipeline)
     return pipeline
@@ -92,3 +96,13 @@ def _raise_buffer_sizes(nodes: Iterable[Node]) -> bool:
 
 def _equals(node: Node, number: int) -> Node:
     return make("Equal", [node, constant(number, tf.int64)], T=tf.int64)
+
+
+def own_seed(client_id: str) -> int:
+    """Returns the seed of a preprocessing's unseeded stages that draw once, so that a split by `take` never moves."""
+    return sampling.stable_number(f"client {client_id}")
+
+
+def with_seed(pipeline: Pipeline, seed: int | Node, rules: int = LATEST_RULES) -> Pipeline:
+    """Returns a client's pipeline under a seed, with the values that this version of the rules derives."""
+    return replay.with_seed(pipeline, seed, keys.Rules(rules, for_client=True))

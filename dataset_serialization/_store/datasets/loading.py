@@ -22,7 +22,7 @@ from dataset_serialization._rows.table import Table
 from dataset_serialization._store.core import arguments, stored
 from dataset_serialization._store.core.splits import Split
 from dataset_serialization._store.core.stored import Stored
-from dataset_serialization._store.datasets import decoding, instantiation, seeding, splitting, templates
+from dataset_serialization._store.datasets import decoding, instantiation, splitting, templates
 from dataset_serialization._store.datasets.decoding import Client, RowsClient
 from dataset_serialization._store.datasets.preprocessing import Preprocessing, Step
 from dataset_serialization._structure import codec
@@ -48,7 +48,7 @@ _origins: "weakref.WeakKeyDictionary[tf.data.Dataset, Origin]" = weakref.WeakKey
 
 
 def origin_of(dataset: tf.data.Dataset) -> Origin | None:
-    """Returns None for a dataset that did not come straight from a store."""
+    """Returns how a dataset was loaded, or None if it did not come straight from a store."""
     return _origins.get(dataset)
 
 
@@ -70,7 +70,7 @@ class Loader:
     own_spec: Any = None
     steps: tuple[Step, ...] = ()
     stand_ins: bool = False
-    seed_rules: int = seeding.LATEST_RULES
+    seed_rules: int = instantiation.LATEST_RULES
     believes_batches: bool = False
 
     @property
@@ -196,7 +196,7 @@ class Loader:
                 splitting.check_order_is_fixed(pipeline)
                 splitting.keep(pipeline, step.keeps(client_id, self._count(pipeline, trusted)))
             else:
-                own_seed = constant(seeding.own_seed(client_id), tf.int64)
+                own_seed = constant(instantiation.own_seed(client_id), tf.int64)
                 added = step.graph(self.allow, depth).append_to(pipeline, own_seed)
                 trusted.update(added if step.is_own else ())
                 pipeline.element_spec = step.element_spec

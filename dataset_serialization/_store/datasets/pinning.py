@@ -16,7 +16,7 @@ from dataset_serialization._store.core import arguments, pin_conditions, samplin
 from dataset_serialization._store.core.pin_conditions import Conditions, Digests, NotReplayableError
 from dataset_serialization._store.core.selection import Selection
 from dataset_serialization._store.core.source import ClientSource, Entry, Pin
-from dataset_serialization._store.datasets import decoding, loading, preprocessing, repeatability, seeding
+from dataset_serialization._store.datasets import decoding, instantiation, loading, preprocessing, repeatability
 from dataset_serialization._store.datasets.decoding import Client, RowsClient
 from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._store.sqlite.store import Writer
@@ -92,7 +92,7 @@ def _conditions(source: ClientSource, entries: Sequence[Entry], loader: Loader, 
     # A pin without conditions is replayed as release 2 read it, which batched rows by a header that could be wrong.
     if request.seed is None and not files and not has_misstated_batches:
         return None
-    return Conditions(None if request.seed is None else seeding.LATEST_RULES, files)
+    return Conditions(None if request.seed is None else instantiation.LATEST_RULES, files)
 
 
 def _examine(client_id: str, client: Client, loader: Loader, request: Request) -> list[str]:
@@ -154,11 +154,11 @@ def replay(source: ClientSource, loader: Loader, run: str, round_number: int) ->
 
 def seed_rules_of(conditions: Conditions | None, described: str) -> int:
     """Returns the version of the seeding rules that a round was pinned under, or refuses one that is too new."""
-    rules = conditions.seed_rules if conditions and conditions.seed_rules else seeding.FIRST_RULES
-    if rules > seeding.LATEST_RULES:
+    rules = conditions.seed_rules if conditions and conditions.seed_rules else instantiation.FIRST_RULES
+    if rules > instantiation.LATEST_RULES:
         raise SerializationError(
             f"The store pinned {described} under version {rules} of the seeding rules, which is newer than version "
-            f"{seeding.LATEST_RULES}, the newest that this release has. Upgrade dataset_serialization."
+            f"{instantiation.LATEST_RULES}, the newest that this release has. Upgrade dataset_serialization."
         )
     return rules
 

@@ -132,7 +132,7 @@ def from_state(state: dict[str, Any]) -> Step:
 
 def trace(fn: tracing.DatasetFn, element_spec: Any, input_document: Any) -> Preprocessing:
     """Returns `fn` as a step. It is to see elements of `element_spec`, and clients arrive in `input_document`."""
-    form, output_spec, python_stage = tracing.trace(fn, element_spec, input_document)
+    form, output_spec, python_stage = tracing.stored_graph_of(fn, element_spec, input_document)
     return Preprocessing(form, output_spec, python_stage, (fn, element_spec, input_document) if python_stage else ())
 
 

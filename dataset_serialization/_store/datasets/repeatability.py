@@ -17,7 +17,7 @@ from dataset_serialization._store.datasets.decoding import BlobClient, Client, G
 from dataset_serialization._tensorflow import protos
 
 # The ops that read what their path names, and nothing else: a file, a database, or the folder of `Dataset.save`.
-_READING_THEIR_PATH = file_names.READING_ONE_FILE | stage_table.SQL | {"LoadDataset"}
+_READING_THEIR_PATH = file_names.READING_ONE_FILE | stage_table.SQL | stage_table.LOAD
 _SERVICES = frozenset(op for op in ops.BY_EFFECT[NETWORK] if "Dataset" in op)
 
 

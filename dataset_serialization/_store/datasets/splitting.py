@@ -21,6 +21,7 @@ from dataset_serialization._tensorflow import datasets, specs
 _BLIND_TO_VALUES = stage_table.MAPS | stage_table.PLAIN_BATCHES | stage_table.TRANSPARENT | stage_table.SHUFFLE
 _BLIND_TO_VALUES |= {"TakeDataset", "SkipDataset", "RepeatDataset", "ShardDataset", "ZipDataset", "ConcatenateDataset"}
 _BLIND_TO_VALUES |= {"PaddedBatchDataset", "PaddedBatchDatasetV2", "WindowDataset"}
+_MAY_STOP_EARLY = stage_table.having(stage_table.Fact.MAY_STOP_EARLY)
 _REMEDY = "Split first, and shuffle or repeat in a preprocess() that follows."
 
 
@@ -51,7 +52,7 @@ def count(pipeline: Pipeline, dataset: tf.data.Dataset) -> int:
     size = int(dataset.cardinality())
     if size == tf.data.UNKNOWN_CARDINALITY and not repeats_for_ever(pipeline):
         # A repeat inside a function may hide that it never ends.
-        limit = DEFAULT_MAX_ELEMENTS if any("Repeat" in op for op in pipeline.op_names()) else -1
+        limit = DEFAULT_MAX_ELEMENTS if stage_table.REPEATING.intersection(pipeline.op_names()) else -1
         with datasets.without_debug_mode():
             size = int(dataset.take(limit).reduce(np.int64(0), _one_more))
         size = tf.data.INFINITE_CARDINALITY if size == limit else size
@@ -70,11 +71,11 @@ def repeats_for_ever(pipeline: Pipeline) -> bool:
     endless: set[Node] = set()
     for node in pipeline.nodes():
         sources = [source in endless for source in node.inputs if source.is_stage]
-        if "Repeat" in node.op and node.is_stage and (node.scalar("count") or 0) < 0:
+        if node.op in stage_table.REPEATING and (node.scalar("count") or 0) < 0:
             endless.add(node)
-        elif node.op == "ZipDataset":
+        elif node.op in stage_table.ZIP:
             endless.update([node] if all(sources) else [])
-        elif any(sources) and not node.op.startswith(("Take", "DirectedInterleave")):
+        elif any(sources) and node.op not in _MAY_STOP_EARLY:
             endless.add(node)
     return pipeline.root in endless
 

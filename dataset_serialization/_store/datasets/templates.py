@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from dataset_serialization._graph.analysis import file_names, randomness
-from dataset_serialization._graph.ir import arrays, build, graph_defs, handles, ops, row_functions
+from dataset_serialization._graph.ir import arrays, build, graph_defs, handles, ops, row_functions, stage_table
 from dataset_serialization._graph.ir.pipeline import (
     Library,
     Node,
@@ -30,7 +30,7 @@ from dataset_serialization._graph.runtime.restored import RestoredDataset
 from dataset_serialization._rows import table as tables
 from dataset_serialization._rows.table import Table
 from dataset_serialization._store.core.stored_rows import RowsFormat
-from dataset_serialization._store.datasets import decoding, instantiation, seeding
+from dataset_serialization._store.datasets import decoding, instantiation
 from dataset_serialization._store.datasets.preprocessing import Graph
 from dataset_serialization._tensorflow import protos, runtime, specs, variants
 
@@ -68,7 +68,7 @@ def call_for(
     template = _template(rows_format, json.dumps(layout), graphs, is_seeded, seed_rules, is_seeded and is_small)
     if template is None:
         return None
-    numbers = table.count, seeding.own_seed(client_id), 0 if seed is None else replay.key_of(seed)
+    numbers = table.count, instantiation.own_seed(client_id), 0 if seed is None else replay.key_of(seed)
     values = [arrays.to_tensor(array, dtype) for array, dtype in zip(held, template.dtypes, strict=True)]
     return Call(template, values + [tf.constant(numbers[index], tf.int64) for index in template.numbers_used])
 
@@ -146,7 +146,7 @@ def _starting_quickly(root: Node, element_spec: Any) -> Node:
     settings = variants.unoptimized()
     settings.MergeFrom(build.options_of(root))
     declared = variants.structure(specs.flat_tensor_specs(element_spec))
-    return make("OptionsDataset", [root], serialized_options=settings.SerializeToString(), **declared)
+    return make(stage_table.OPTIONS.op, [root], serialized_options=settings.SerializeToString(), **declared)
 
 
 def _register(root: Node, library: Library, arguments: Sequence[Node]) -> runtime.Registered:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from dataset_serialization import _writer
 from dataset_serialization._errors import SerializationError
 from dataset_serialization._graph.analysis.effects import why_never
-from dataset_serialization._graph.ir import functions, graph_defs, layouts, ops
+from dataset_serialization._graph.ir import functions, graph_defs, layouts, ops, stage_table
 from dataset_serialization._graph.ir.pipeline import (
     ARGUMENT,
     OUTPUT,
@@ -33,10 +33,12 @@ from dataset_serialization._tensorflow import datasets, runtime, specs, variants
 
 DatasetFn = Callable[[tf.data.Dataset], tf.data.Dataset]
 
+_FILLING_A_TABLE = frozenset({"LookupTableImport", "LookupTableImportV2", "InitializeTable", "InitializeTableV2"})
+_FILLING_A_TABLE |= {"InitializeTableFromTextFile", "InitializeTableFromTextFileV2", "InitializeTableFromDataset"}
 _NEEDS_PYTHON_VALUES = re.compile(r"`len`|eager mode|Graph execution|[Ss]ymbolic|attribute 'numpy'")
 
 
-def trace(fn: DatasetFn, element_spec: Any, input_document: Any) -> tuple[Stored, Any, str]:
+def stored_graph_of(fn: DatasetFn, element_spec: Any, input_document: Any) -> tuple[Stored, Any, str]:
     """Returns the stored graph of `fn`, the spec of its result, and what calls Python in it, if anything does.
 
     `element_spec` is what `fn` is to see, and `input_document` is the JSON of the spec that clients arrive in.
@@ -106,7 +108,7 @@ def _self_contained(traced: Any, source: Node, element_spec: Any) -> Pipeline:
 def _fill_tables(pipeline: Pipeline, source: Node) -> None:
     """Runs the ops that fill the tables which the function creates, once, and removes them from the pipeline."""
     for node in pipeline.nodes():
-        if node.op.startswith(("LookupTableImport", "InitializeTable")) and source not in topological_order([node]):
+        if node.op in _FILLING_A_TABLE and source not in topological_order([node]):
             done = make("OptionalNone")
             done.controls = [node]
             evaluation.evaluate(done, pipeline.library)
@@ -166,7 +168,8 @@ def to_pipeline(traced: Any, arguments: Sequence[Node], element_spec: Any) -> Pi
     if effects or not root.is_stage:  # A pipeline ends in a stage, and all that runs must lead to it.
         everything = make("Identity", [constant(-1, tf.int64)], T=tf.int64)
         everything.controls = effects
-        root = make("TakeDataset", [root, everything], **variants.structure(specs.flat_tensor_specs(element_spec)))
+        declared = variants.structure(specs.flat_tensor_specs(element_spec))
+        root = make(stage_table.TAKE.op, [root, everything], **declared)
     pipeline = Pipeline(root, library, element_spec)
     _fold_constants(pipeline)
     for node in pipeline.nodes():

@@ -50,20 +50,18 @@ def _users(source: ClientSource, allow: Allow) -> Iterator[tuple[str, Iterable[E
     """Yields the clients, and the earlier versions that each round keeps. It checks the rounds' steps on the way."""
     yield "", source.scan()
     checked = set()
-    for run in source.runs():
-        for number in source.rounds(run):
-            pin, described = source.pinned(run, number), arguments.describe_round(run, number)
-            with _about(f"The conditions of {described}"):
-                conditions, steps = pin_conditions.separate(pin.steps)
-            pinning.seed_rules_of(conditions, described)
-            for step in (step.joined() for step in steps):
-                if step not in checked:
-                    with _about(f"The preprocessing of {described}"):
-                        _check_step(step, allow)
-                    checked.add(step)
-            _warn_about_changed_files(conditions, allow, described)
-            present = set(source.find([entry.client_id for entry in pin.clients]))
-            yield f" in {described}", [entry for entry in pin.clients if entry not in present]
+    for run, number, pin in source.pins():
+        described = arguments.describe_round(run, number)
+        with _about(f"The conditions of {described}"):
+            conditions, steps = pin_conditions.separate(pin.steps)
+        pinning.seed_rules_of(conditions, described)
+        for step in map(Stored.joined, steps):
+            if step not in checked:
+                with _about(f"The preprocessing of {described}"):
+                    _check_step(step, allow)
+                checked.add(step)
+        _warn_about_changed_files(conditions, allow, described)
+        yield f" in {described}", source.earlier_versions(pin)
 
 
 def _fetched(source: ClientSource, entries: list[Entry]) -> Iterable[tuple[Entry, Stored | None]]:

@@ -15,7 +15,7 @@ from dataset_serialization._store.core import arguments, tasks
 from dataset_serialization._store.core.stored import Stored
 from dataset_serialization._store.published import commit as commits
 from dataset_serialization._store.published import folder as folders
-from dataset_serialization._store.published import pages, records, shards
+from dataset_serialization._store.published import records, shards
 from dataset_serialization._store.published.commit import Commit
 from dataset_serialization._store.published.folder import Folder
 from dataset_serialization._store.published.shards import Receipt, ShardWriter
@@ -30,6 +30,8 @@ _READ_AT_ONCE = 16
 
 
 class _Done(NamedTuple):
+    """What a task sends back: its encoded receipts, and the time that its clients took."""
+
     receipts: list[bytes]
     seconds: float
 
@@ -53,7 +55,7 @@ def build(
         for receipt in _earlier_receipts(folder, listing):
             commit.add(receipt)
         dealer = _Dealer(folder, commit, encode, advance)
-        dealer.run(_missing(commit, client_ids, advance), executor, max_pending)
+        dealer.run(tasks.not_yet_built(client_ids, commit.ledger.reserve, advance), executor, max_pending)
         if base is None:
             commit.finish()
         elif dealer.dealt or set(filter(folders.kind_of, listing)) != base.file_names():  # Or leave its readers be.
@@ -80,14 +82,6 @@ def _earlier_receipts(folder: Folder, listing: dict[str, int]) -> Iterator[Recei
                     yield receipt
 
 
-def _missing(commit: Commit, client_ids: Iterable[str], advance: Callable[[int], None]) -> Iterator[str]:
-    for client_id in client_ids:
-        if commit.ledger.reserve(pages.check_id(arguments.encode(client_id))):
-            yield client_id
-        else:
-            advance(1)
-
-
 class _Dealer:
     """Deals out the clients in tasks whose size follows from the time and the bytes that the last ones took.
 
@@ -101,6 +95,7 @@ class _Dealer:
         self._most: int | None = None  # Unknown until a task has ended.
 
     def run(self, client_ids: Iterator[str], executor: concurrent.futures.Executor | None, max_pending: int) -> None:
+        """Builds the clients, on the executor or in this thread, and adds their receipts to the commit."""
         if executor is None:
             for task in self._tasks(client_ids):
                 self._collect(task())
@@ -110,12 +105,14 @@ class _Dealer:
             )
 
     def _tasks(self, client_ids: Iterator[str]) -> Iterator[Callable[[], _Done]]:
+        """Yields a task for each next batch of ids."""
         while batch := list(itertools.islice(client_ids, max(1, min(self.dealt // _GROWTH, self._most or 1)))):
             self.dealt += len(batch)
             packed_ids = pickle.dumps(batch)  # A fraction of the list's memory, while the task waits.
             yield functools.partial(_write_clients, self._folder, packed_ids, self._encode, self._commit.element_spec)
 
     def _collect(self, done: _Done) -> None:
+        """Takes a task's receipts, and sizes the later tasks by it."""
         clients = size = 0
         for receipt in map(Receipt.decode, done.receipts):
             self._commit.add(receipt)
@@ -126,7 +123,7 @@ class _Dealer:
 
 
 def _write_clients(folder: Folder, packed_ids: bytes, encode: Encode, element_spec: Any) -> _Done:
-    """Runs on a worker. A second run only writes more files, which the commit removes."""
+    """Builds clients and writes their shards, on a worker. A second run only adds files that the commit removes."""
     receipts, seconds = [], 0.0
 
     def keep(filled: list[Receipt]) -> None:

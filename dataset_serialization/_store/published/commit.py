@@ -1,23 +1,35 @@
-"""The second step of writing, which the driver takes: the receipts become an index, and a root makes it the store."""
+"""Commits a published store: the shards' receipts become an index, and a new root makes that the store."""
 
 import contextlib
 import errno
-from collections.abc import Iterable, Iterator
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from dataset_serialization._errors import warn
 from dataset_serialization._io import urls
 from dataset_serialization._store.core import arguments
-from dataset_serialization._store.published import election, records
+from dataset_serialization._store.published import election, index, records
 from dataset_serialization._store.published import folder as folders
 from dataset_serialization._store.published.folder import Folder
-from dataset_serialization._store.published.ledger import Ledger
-from dataset_serialization._store.published.pages import TreeWriter
-from dataset_serialization._store.published.pins import PinRecords
-from dataset_serialization._store.published.root import Root
+from dataset_serialization._store.published.index import TreeWriter
+from dataset_serialization._store.published.records import PinRecords, Root
 from dataset_serialization._store.published.shards import NewFile, Receipt
 
 Rounds = Iterable[tuple[str, int, PinRecords]]
+
+
+_TABLES = """
+    PRAGMA journal_mode = OFF;
+    PRAGMA cache_size = -2000;
+    CREATE TABLE clients (id BLOB PRIMARY KEY, record BLOB, graph BLOB) WITHOUT ROWID;
+    CREATE TABLE graphs (digest BLOB PRIMARY KEY, place BLOB) WITHOUT ROWID;
+"""
+_ADD_CLIENT = """INSERT INTO clients VALUES (?, ?, ?)
+    ON CONFLICT (id) DO UPDATE SET record = excluded.record, graph = excluded.graph WHERE record IS NULL"""
+# The least, so that the index does not depend on the order in which the shards came.
+_ADD_GRAPH = "INSERT INTO graphs VALUES (?, ?) ON CONFLICT (digest) DO UPDATE SET place = min(place, excluded.place)"
+_CLIENTS = "SELECT id, record, place FROM clients LEFT JOIN graphs ON digest = graph"
 
 
 def prepare(location: urls.Location, may_exist: bool, remedy: str) -> tuple[Folder, dict[str, int]]:
@@ -48,11 +60,12 @@ def noticing_rivals(folder: Folder) -> Iterator[None]:
 
 
 def names_of(kind: str, listing: Iterable[str]) -> list[str]:
+    """Returns the names of one kind of file in a folder's listing, in order."""
     return sorted(name for name in listing if folders.kind_of(name) == kind)
 
 
 class Commit:
-    """Until `finish` writes the root, readers see the store that was there before.
+    """Gathers the receipts of one write. Until `finish` writes the root, readers see the earlier store.
 
     Attributes:
         element_spec: as JSON. If it is None, the first receipt sets it.
@@ -65,6 +78,7 @@ class Commit:
         self.shard_sizes: dict[bytes, int] = {}
 
     def add(self, receipt: Receipt) -> None:
+        """Adds the clients of one shard, or raises `ValueError` if they have another spec."""
         if self.element_spec is None:
             self.element_spec = receipt.element_spec
         if receipt.element_spec != self.element_spec:
@@ -91,7 +105,7 @@ class Commit:
             warn(f"The store is written, but files that it does not use stay until the next write. {error}")
 
     def _write_index(self, metadata: bytes, rounds: Rounds) -> tuple[Root, dict[str, int]]:
-        """Returns the root, and the size of each file that it leads to."""
+        """Writes the index file. Returns the root, and the size of each file that it leads to."""
         with contextlib.closing(NewFile(self._folder)) as file:
 
             def append(value: Any) -> records.Extent:
@@ -109,10 +123,67 @@ class Commit:
             shards = {shard: self.shard_sizes[shard] for shard in sorted(used)}
             listed = {shard.hex(): size for shard, size in shards.items()}
             extents = append(self.element_spec), file.append([metadata]), append(runs), append(listed)
-            index = file.upload(folders.INDEX)
+            digest = file.upload(folders.INDEX)
         sizes = {folders.name_of(folders.SHARD, shard): size for shard, size in shards.items()}
-        sizes[folders.name_of(folders.INDEX, index)] = file.size
-        return Root(index, sum(sizes.values()), clients, height, top, *extents), sizes
+        sizes[folders.name_of(folders.INDEX, digest)] = file.size
+        return Root(digest, sum(sizes.values()), clients, height, top, *extents), sizes
 
     def close(self) -> None:
         self.ledger.close()
+
+
+@contextlib.contextmanager
+def _on_the_temporary_disk() -> Iterator[None]:
+    """Reports SQLite's errors as the disk's, since nothing else can go wrong in a private database."""
+    try:
+        yield
+    except sqlite3.Error as error:
+        number = errno.ENOSPC if "full" in str(error) else errno.EIO
+        problem = f"The temporary disk is full or failing ({error}). Free some space, or set TMPDIR to another disk."
+        raise OSError(number, problem) from error
+
+
+class Ledger:
+    """Lists the clients of a write in a temporary database, so that memory does not grow with them.
+
+    It points all the clients with one graph to one copy of it, so that a reader fetches it once.
+    """
+
+    @_on_the_temporary_disk()
+    def __init__(self) -> None:
+        self._database = sqlite3.connect("")  # A file that has no name, and goes when the process does.
+        self._database.executescript(_TABLES)
+
+    @_on_the_temporary_disk()
+    def reserve(self, client_id: str) -> bool:
+        """Notes that the client is being built. Returns False if it was added or reserved before."""
+        encoded = index.check_id(arguments.encode(client_id))
+        return bool(self._database.execute("INSERT OR IGNORE INTO clients (id) VALUES (?)", [encoded]).rowcount)
+
+    @_on_the_temporary_disk()
+    def add(self, clients: Iterable[tuple[bytes, bytes]], graphs: Mapping[bytes, bytes]) -> None:
+        """Adds the clients and the graphs of a receipt. A client that was added before stays as it was."""
+        rows = ((client_id, record, graphs.get(records.graph_place(record))) for client_id, record in clients)
+        self._database.executemany(_ADD_CLIENT, rows)
+        self._database.executemany(_ADD_GRAPH, ((digest, place) for place, digest in graphs.items()))
+
+    @_on_the_temporary_disk()
+    def record_of(self, client_id: bytes) -> bytes:
+        """Returns the record of the client with that encoded id."""
+        return _client(*self._database.execute(f"{_CLIENTS} WHERE id = ?", [client_id]).fetchone())[1]
+
+    def in_order(self) -> Iterator[tuple[bytes, bytes]]:
+        """Yields each client's encoded id and record, in the order of the ids."""
+        with _on_the_temporary_disk():
+            for row in self._database.execute(f"{_CLIENTS} ORDER BY id"):
+                yield _client(*row)
+
+    def close(self) -> None:
+        self._database.close()
+
+
+def _client(client_id: bytes, record: bytes | None, graph_place: bytes | None) -> tuple[bytes, bytes]:
+    """Returns a row of `_CLIENTS` as an id and a record that points to the shared copy of its graph."""
+    if record is None:
+        raise RuntimeError(f"The task that was to build the client {client_id!r} ended without it.")
+    return client_id, record if graph_place is None else records.with_graph_at(record, graph_place)

@@ -1,4 +1,4 @@
-"""Replacing a store's root, so that of any writers who began at the same root, one wins whole.
+"""Replaces a store's root, so that of any writers who began at the same root, one wins whole.
 
 No lock is taken, since a killed writer would keep it. A writer announces its root in a `commit-` file, lists the
 folder, checks that the root is still its base, and only then replaces the root. So of two writers, at least one sees
@@ -52,11 +52,12 @@ def install(folder: Folder, version: bytes, needed: Mapping[str, int]) -> set[st
 
 
 def lost(folder: Folder) -> FileExistsError:
+    """Returns the error for a writer whom another has overtaken."""
     return FileExistsError(errno.EEXIST, "Another writer has changed the store meanwhile", folder.shown)
 
 
 def _attempt(folder: Folder, version: bytes, needed: Mapping[str, int], announcement: str) -> set[str] | None:
-    """Returns None if a rival has removed the announcement, and has not won yet."""
+    """Tries once to install the root. Returns the removable files, or None if a rival removed the announcement."""
     location, listing = folder.location, folder.listing()
     rivals = [name for name in listing if folders.kind_of(name) == folders.COMMIT and name != announcement]
     rivals_can_win = True
@@ -95,7 +96,7 @@ def _has_won(folder: Folder, version: bytes) -> bool:
 
 
 def _rename_to_root(folder: Folder, version: bytes, announcement: str) -> bool:
-    """Returns False if the announcement was gone. The root is read again, since a rename can fail in silence."""
+    """Renames the announcement to the root, and returns False if it was gone. A rename can fail in silence."""
     try:
         folder.location.move(folder.path_of(announcement), folder.path_of(folders.ROOT))
     except OSError as error:
@@ -105,6 +106,7 @@ def _rename_to_root(folder: Folder, version: bytes, announcement: str) -> bool:
 
 
 def _write_root(folder: Folder, version: bytes, condition: Mapping[str, str]) -> None:
+    """Writes the root in place, under the condition if the server knows it."""
     location, path = folder.location, folder.path_of(folders.ROOT)
     if condition:
         try:
@@ -119,7 +121,7 @@ def _write_root(folder: Folder, version: bytes, condition: Mapping[str, str]) ->
 
 
 def _has_live_rival(listing: Iterable[str], announcement: str) -> bool:
-    """Whether another writer has announced a root, lately enough that it may still write it."""
+    """Returns whether another writer has announced a root, lately enough that it may still write it."""
     others = (name for name in listing if folders.kind_of(name) == folders.COMMIT and name != announcement)
     times = (int(name.partition("-")[2][: 2 * _TIME_BYTES], 16) for name in others)
     return any(time.time() - announced < _ABANDONED_SECONDS for announced in times)

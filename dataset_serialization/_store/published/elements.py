@@ -19,7 +19,7 @@ from dataset_serialization._structure import containers
 
 
 class ElementCoder:
-    """Takes the element spec as JSON."""
+    """Packs the elements of one spec, which it is given as JSON, and joins them into clients."""
 
     def __init__(self, element_spec: Any) -> None:
         self._form = Form(element_spec)
@@ -33,6 +33,7 @@ class ElementCoder:
         return ElementCoder, (self._form.element_spec,)
 
     def pack(self, element: Any) -> bytes:
+        """Returns one element as bytes, after checking it against the spec."""
         found = sorted(_leaves(self._shape, element, "element"), key=lambda item: item[0])
         pairs = zip(self._form.leaves, found, strict=True)
         table = Table(1, [Stacked(part) for leaf, (_, value, place) in pairs for part in _parts(leaf, value, place)])
@@ -44,6 +45,7 @@ class ElementCoder:
         return self._form.packer.pack(table)
 
     def client(self, packed: Iterable[bytes]) -> Stored:
+        """Returns the stored client that holds these packed elements, in their order."""
         writer = writing.TableWriter(self._form.leaves)
         for element in packed:
             writer.append(self._form.packer.unpack(element))
@@ -52,11 +54,11 @@ class ElementCoder:
 
 
 class _Slot(int):
-    """A leaf's position."""
+    """Stands for a leaf in a spec's containers, and is that leaf's position."""
 
 
 def _leaves(shape: Any, value: Any, place: str) -> Iterator[tuple[int, Any, str]]:
-    """Fields match by name where both sides have names, and otherwise by position."""
+    """Yields each leaf's position, value and path. Fields match by name where both have names, or else by position."""
     if isinstance(shape, _Slot):
         yield shape, value, place
         return
@@ -110,6 +112,7 @@ def _parts(leaf: Leaf, value: Any, place: str) -> list[Array]:
 
 
 def _row(leaf: Leaf, value: Any, place: str) -> Array:
+    """Returns a dense value as a column of one row, after checking its dtype and its shape."""
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{place} is a masked array, whose mask would be lost. Call its filled().")
     try:
@@ -128,7 +131,7 @@ def _strings(value: Any) -> Strings:
 
 
 def _numbers(value: Any, dtype: np.dtype) -> np.ndarray:
-    """A NumPy value has the spec's dtype. Python's own numbers have none, and take it as in `tf.constant`."""
+    """Returns numbers as one row. NumPy's must have the dtype, and Python's take it as in `tf.constant`."""
     if hasattr(value, "dtype"):
         array = np.asarray(value)
         if array.dtype != dtype and array.dtype.newbyteorder("=") != dtype:
@@ -151,5 +154,6 @@ def _is_container_or_array(value: Any) -> bool:
 
 
 def _rounded(given: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Returns Python's numbers in a float or complex dtype, and raises for one that overflows it."""
     with np.errstate(over="raise"):
         return given.astype(complex if dtype.kind == "c" else float).astype(dtype)

@@ -1,4 +1,4 @@
-"""The files of a published store: their names, and checked reads of their ranges."""
+"""Names, lists, writes and reads the files of a published store."""
 
 import concurrent.futures
 import errno
@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from dataset_serialization._errors import SerializationError
 from dataset_serialization._io import file_io, urls
 from dataset_serialization._io.file_io import Buffer
-from dataset_serialization._store.published import records, root
+from dataset_serialization._store.published import records
 from dataset_serialization._store.published.records import Extent
 
 T = TypeVar("T")
@@ -32,12 +32,12 @@ class ReplacedError(SerializationError, RuntimeError):
 
 
 def name_of(kind: str, digest: bytes) -> str:
-    """A store names its files by digest alone, so none of its names can lead out of the folder."""
+    """Returns a file's name. It comes from a digest alone, so no name in a store can lead out of the folder."""
     return f"{kind}-{digest.hex()}"
 
 
 def kind_of(name: str) -> str | None:
-    """Returns None for the root, and for a file that no store wrote."""
+    """Returns which kind of file has that name, or None for the root and for a file that no store wrote."""
     match = _OWN_NAME.fullmatch(name)
     return match[1] if match else None
 
@@ -67,9 +67,10 @@ class Folder:
     def root_bytes(self) -> bytes | None:
         """Returns the present root, never a cached one. None means that there is no store."""
         try:
-            data = self.location.retrying(lambda: self._range(ROOT, 0, root.MAX_BYTES))
-            if not root.is_signed(data):  # Asked again by its size, so that a failed transfer does not pass for damage.
-                return self.exactly(ROOT, 0, min(self.size_of(ROOT), root.MAX_BYTES))
+            data = self.location.retrying(lambda: self._range(ROOT, 0, records.MAX_ROOT_BYTES))
+            # Asked again by its size, so that a failed transfer does not pass for damage.
+            if not records.is_signed(data):
+                return self.exactly(ROOT, 0, min(self.size_of(ROOT), records.MAX_ROOT_BYTES))
             return data
         except (FileNotFoundError, NotADirectoryError):
             return None
@@ -101,6 +102,7 @@ class Folder:
         return {item["name"].rstrip("/").rpartition("/")[2]: item["size"] for item in inside}
 
     def create(self) -> None:
+        """Makes the folder, where the file system has folders."""
         if not self.location.is_object_store:  # There it would make a bucket.
             self.location.call(lambda filesystem: filesystem.makedirs(self.location.path, exist_ok=True))
 
@@ -119,6 +121,7 @@ class Folder:
                 raise
 
     def new_partial_path(self) -> str:
+        """Returns a path at which a file can wait until it is whole."""
         return self.path_of(name_of(_PARTIAL, uuid.uuid4().bytes))
 
     def remove(self, names: Sequence[str]) -> None:
@@ -139,7 +142,7 @@ class Folder:
         return [fetched[run][start : start + item[1].size] for item in wanted for run, start in [run_of[item]]]
 
     def exactly(self, name: str, start: int, stop: int) -> bytes:
-        """Tells a file that is too short, which is damage, from a transfer that failed."""
+        """Returns a range of a file. A file that is too short is damage, and a failed transfer is tried again."""
         if start == stop:
             return b""
         if stop - start > _TRUSTED_BYTES or stop >= 2**62:
@@ -147,6 +150,7 @@ class Folder:
         return self.location.retrying(lambda: self._whole_range(name, start, stop))
 
     def _whole_range(self, name: str, start: int, stop: int) -> bytes:
+        """Makes one attempt at `exactly`."""
         try:
             data = self._range(name, start, stop)
         except (FileNotFoundError, PermissionError, ConnectionError):
@@ -162,10 +166,12 @@ class Folder:
         raise ConnectionError(f"The connection to {self.shown!r} ended in the middle of {name}. Try again.")
 
     def _check_reaches(self, name: str, stop: int) -> None:
+        """Raises `CorruptDataError` if the file ends before `stop`."""
         if self.size_of(name) < stop:
             raise records.damaged(f"its file {name} is cut short")
 
     def _range(self, name: str, start: int, stop: int) -> bytes:
+        """Returns whatever the file system gives for a range."""
         path = self.path_of(name)
         if not self.location.is_plain_disk:
             call = self.location.call if name == ROOT else self.location.call_cache  # Only the root ever changes.
@@ -175,7 +181,7 @@ class Folder:
             return file.read(stop - start)
 
     def at_once(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """Calls `work` on threads, unless a disk answers sooner than a thread starts."""
+        """Returns `work` of each item. It uses threads, unless a disk answers sooner than a thread starts."""
         results: list[R] = []
         is_quick = self.location.is_plain_disk
         while len(results) < len(items) and (is_quick or len(results) + 1 == len(items)):

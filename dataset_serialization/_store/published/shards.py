@@ -1,4 +1,4 @@
-"""The first step of writing, which any worker can take: clients go into a shard, and a receipt says where."""
+"""Writes clients into shards, on any worker. Each shard has a receipt that says where its clients lie."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from dataset_serialization._io.file_io import Buffer
 from dataset_serialization._store.core import arguments
 from dataset_serialization._store.core.stored import Facts, Stored
 from dataset_serialization._store.published import folder as folders
-from dataset_serialization._store.published import pages, records
+from dataset_serialization._store.published import index, records
 from dataset_serialization._store.published.folder import Folder
 from dataset_serialization._store.published.records import DIGEST_BYTES, NO_GRAPH, Extent
 
@@ -26,7 +26,7 @@ _CLIENT = struct.Struct(f"<{records.RECORD_BYTES}sL")  # In a receipt: a record,
 
 
 class NewFile:
-    """It waits on the local disk, since its name is the digest of its bytes. So a name never gets other bytes."""
+    """A file that waits on the local disk until it is whole, since its name is the digest of its bytes."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
@@ -36,7 +36,7 @@ class NewFile:
         self.append([folder.salt])
 
     def append(self, chunks: Iterable[Buffer]) -> Extent:
-        """After a failure, the bytes that were written stay, and nothing points to them."""
+        """Appends the chunks, and returns their extent. After a failure, nothing points to what was written."""
         start, checker = self.size, records.Checker()
         for chunk in checker.passing(chunks):
             self._spool.write(chunk)
@@ -107,8 +107,8 @@ class ShardWriter:
         self._last_graph: tuple[bytes, bytes | None] = b"", None
 
     def add(self, client_id: str, client: Stored) -> list[Receipt]:
-        """Returns the receipt of the shard that it filled, if any."""
-        encoded = pages.check_id(arguments.encode(client_id))
+        """Adds a client. If that fills the shard, it uploads the shard and returns its receipt."""
+        encoded = index.check_id(arguments.encode(client_id))
         file = self._file = self._file or NewFile(self._folder)
         if client.graph != self._last_graph[0]:
             self._last_graph = client.graph, hashlib.sha256(client.graph).digest() if client.graph else None

@@ -1,5 +1,6 @@
-"""`PublishedStore`: the interface of `source` over one version of a folder."""
+"""Reads and writes a store in a folder: `PublishedStore` is its `ClientSource`, and `Publisher` its `ClientSink`."""
 
+import contextlib
 import errno
 import functools
 import hashlib
@@ -9,15 +10,16 @@ from typing import Any
 
 from dataset_serialization._errors import parsing
 from dataset_serialization._io import urls
-from dataset_serialization._store.core import arguments
+from dataset_serialization._store.core import arguments, sink
 from dataset_serialization._store.core.source import ClientSource, Entry, Pin, T
 from dataset_serialization._store.core.stored import Stored
+from dataset_serialization._store.published import commit as commits
 from dataset_serialization._store.published import folder as folders
-from dataset_serialization._store.published import records, root
+from dataset_serialization._store.published import records
 from dataset_serialization._store.published.folder import Folder
 from dataset_serialization._store.published.index import Cache, Index
-from dataset_serialization._store.published.pins import PinRecords
-from dataset_serialization._store.published.records import DIGEST_BYTES, NO_GRAPH, Extent
+from dataset_serialization._store.published.records import DIGEST_BYTES, NO_GRAPH, Extent, PinRecords
+from dataset_serialization._store.published.shards import Receipt, ShardWriter
 
 _GROUP_CLIENTS, _GROUP_BYTES = 256, 32 * 2**20
 _HASHED_AT_ONCE = 16 * 2**20
@@ -26,7 +28,7 @@ _graphs_in_use: "weakref.WeakValueDictionary[bytes, Cache]" = weakref.WeakValueD
 
 
 class PublishedStore(ClientSource):
-    """An entry's key is its record.
+    """One version of a published store. An entry's key is its record.
 
     Args:
         version: the bytes of a root that was read before. By default, the present one is read.
@@ -39,7 +41,7 @@ class PublishedStore(ClientSource):
         if version is None:
             problem = f"No published store is there: it has no {folders.ROOT}, which its writer adds last"
             raise FileNotFoundError(errno.ENOENT, problem, self.location)
-        self._version, self._root = version, root.parse(version)
+        self._version, self._root = version, records.parse_root(version)
         self._index_name = folders.name_of(folders.INDEX, self._root.index)
         self._index: Index | None = Index(self._root, self._read_index)
         self._fetched: dict[str, Any] = {}
@@ -98,6 +100,7 @@ class PublishedStore(ClientSource):
             yield group
 
     def _fetch(self, keys: Sequence[bytes], describe: Callable[[int], str]) -> list[Stored]:
+        """Returns the checked bytes for some records. `describe` names the one at a position, for a message."""
         pairs = [(records.data_place(key), records.graph_place(key)) for key in keys]
         found = {graph: b"" if graph == NO_GRAPH else self._graphs.get(graph) for _, graph in pairs}
         users = {place: at for at, pair in enumerate(pairs) for place in pair if found.get(place) is None}
@@ -113,13 +116,14 @@ class PublishedStore(ClientSource):
         return [Stored(found[graph], found[data], next(facts)) for data, graph in pairs]  # type: ignore[arg-type]
 
     def _read_index(self, extents: list[Extent]) -> list[bytes]:
+        """Returns checked extents of the index file."""
         fetched = self._of_this_version(lambda: self.folder.read([(self._index_name, extent) for extent in extents]))
         if any(records.check_of(data) != extent.check for data, extent in zip(fetched, extents, strict=True)):
             raise records.damaged(f"its file {self._index_name} does not match its checksums")
         return fetched
 
     def _of_this_version(self, read: Callable[[], T]) -> T:
-        """Tells why a file is gone. S3 says "refused" for one, to a user who may not list the bucket."""
+        """Calls `read`, and explains a missing file. S3 refuses one to a user who may not list the bucket."""
         try:
             return read()
         except (FileNotFoundError, PermissionError) as error:
@@ -132,6 +136,7 @@ class PublishedStore(ClientSource):
             raise records.damaged(f"one of its files is missing: {error}") from None
 
     def _document(self, extent: Extent, parse: Callable[[Any], T]) -> T:
+        """Reads some JSON from the index file, and returns what `parse` makes of it."""
         self.check_open()
         [data] = self._read_index([extent])
         with parsing("the published store's index"):
@@ -165,6 +170,7 @@ class PublishedStore(ClientSource):
         return sorted(self._rounds.get(run, ()))
 
     def pin_records(self, run: str, round_number: int) -> PinRecords:
+        """Returns a pinned round as the index file holds it."""
         if round_number not in self._rounds.get(run, ()):
             raise arguments.not_pinned(run, round_number)
         return self._document(self._rounds[run][round_number], PinRecords.from_json)
@@ -175,7 +181,7 @@ class PublishedStore(ClientSource):
         return Pin([_entry(*client) for client in pin.clients], steps, pin.seed)
 
     def shard_sizes(self) -> dict[bytes, int]:
-        """By digest."""
+        """Returns the size of each shard, by its digest."""
 
         def parse(node: Any) -> dict[bytes, int]:
             return {records.from_hex(name, DIGEST_BYTES): records.whole_number(size) for name, size in node.items()}
@@ -206,7 +212,7 @@ class PublishedStore(ClientSource):
 
 
 class _Listing:
-    """It outlives the store, as a dataset that goes through it does."""
+    """Every client of one version. It outlives the store, as a dataset that goes through it does."""
 
     def __init__(self, index: Index) -> None:
         self._index = index
@@ -217,3 +223,60 @@ class _Listing:
 
 def _entry(client_id: bytes, record: bytes) -> Entry:
     return Entry(arguments.decode(client_id), record, records.facts(record))
+
+
+def publish(source: ClientSource, location: urls.Location, overwrite: bool, rewrite: sink.Rewrite) -> None:
+    """Copies one state of `source` to a folder. Each client passes through `rewrite`."""
+    folder, _ = commits.prepare(location, overwrite, "Pass overwrite=True to replace it")
+    with commits.noticing_rivals(folder), contextlib.closing(Publisher(folder)) as publisher:
+        sink.copy(source, publisher, rewrite, "Publishing clients")
+
+
+class Publisher(sink.ClientSink):
+    """Writes a whole published store from this process. `finish` commits it."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._commit, self._metadata = commits.Commit(folder), b""
+        self._clients, self._only_pinned = ShardWriter(folder, None), ShardWriter(folder, None)
+        self._kept_count = 0
+        self._kept_records: list[bytes] = []  # By key. A record is known only once its shard is uploaded.
+
+    def set_spec(self, document: Any) -> None:
+        self._commit.element_spec = self._clients.element_spec = document
+
+    def set_metadata(self, encoded: bytes) -> None:
+        self._metadata = encoded
+
+    def put(self, client_id: str, client: Stored) -> None:
+        for receipt in self._clients.add(client_id, client):
+            self._commit.add(receipt)
+
+    def keep(self, form: Stored) -> int:
+        key, self._kept_count = self._kept_count, self._kept_count + 1
+        self._note_kept(self._only_pinned.add("", form))
+        return key
+
+    def finish(self, rounds: Iterable[sink.Round]) -> None:
+        for receipt in self._clients.flush():
+            self._commit.add(receipt)
+        self._note_kept(self._only_pinned.flush())
+        self._commit.finish(self._metadata, ((each.run, each.number, self._records_of(each)) for each in rounds))
+
+    def close(self) -> None:
+        """Drops whatever is not committed."""
+        for part in self._clients, self._only_pinned, self._commit:
+            part.close()
+
+    def _note_kept(self, receipts: list[Receipt]) -> None:
+        for receipt in receipts:
+            self._commit.shard_sizes[receipt.shard] = receipt.size
+            self._kept_records += [record for _, record in receipt.clients]
+
+    def _records_of(self, pinned: sink.Round) -> PinRecords:
+        """Returns a round as the index file holds it."""
+        clients = []
+        for client_id, key in pinned.clients.items():
+            encoded = arguments.encode(client_id)
+            record = self._commit.ledger.record_of(encoded) if key is None else self._kept_records[key]
+            clients.append((encoded, record))
+        return PinRecords(clients, [self._kept_records[key] for key in pinned.steps], pinned.seed)

@@ -1,4 +1,4 @@
-"""One SQLite connection, whose failures name their cause."""
+"""Wraps one SQLite connection, so that its failures are errors that name their cause."""
 
 import errno
 import os
@@ -13,7 +13,7 @@ _MALFORMED = "database disk image is malformed"
 
 
 class Connection:
-    """Runs statements. Only their own failures are translated, so an error in a user's code stays as it is.
+    """Runs statements, and translates their failures. An error in a user's code passes as it is.
 
     Attributes:
         version: the store's format, as the present transaction sees it.
@@ -31,7 +31,7 @@ class Connection:
             raise _explained(error, name) from error
 
     def run(self, statement: str, *parameters: Any) -> list[Any]:
-        """Returns every row, so that no unfinished statement keeps a lock."""
+        """Runs a statement and returns all of its rows, so that no unfinished statement keeps a lock."""
         self.check_process()
         try:
             try:
@@ -49,6 +49,7 @@ class Connection:
         return self.sqlite.execute(statement, parameters).fetchall()
 
     def run_for_each(self, statement: str, rows: Iterable[tuple[Any, ...]]) -> None:
+        """Runs a statement once for each row of parameters."""
         self.check_process()
         try:
             self.sqlite.executemany(statement, rows)
@@ -76,16 +77,19 @@ class Connection:
             self.run("ROLLBACK")
 
     def close(self) -> None:
+        """Closes the connection, unless it belongs to the process that this one was forked from."""
         if self.process == os.getpid():
             self.sqlite.close()
             self.is_open = False
 
     def check_process(self) -> None:
+        """Raises `RuntimeError` in a forked child, which must not use its parent's connection."""
         if self.process != os.getpid():
             raise forked_while_in_use(self.name)
 
 
 def forked_while_in_use(name: str) -> RuntimeError:
+    """Returns the error for a child that was forked in the middle of a store's call."""
     return RuntimeError(
         f"This process was forked while its parent was reading or writing {name!r}, so it cannot use that store: "
         "SQLite's locks do not survive a fork. Fork between the store's calls, or use the start method 'spawn'."
@@ -93,6 +97,7 @@ def forked_while_in_use(name: str) -> RuntimeError:
 
 
 def held_by_another_writer(name: str) -> OSError:
+    """Returns the `TimeoutError` for a lock that did not become free."""
     return OSError(*_SYSTEM_FAILURES["database is locked"], name)
 
 

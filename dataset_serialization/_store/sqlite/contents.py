@@ -1,18 +1,24 @@
-"""The bytes of a store: each content and each graph is kept once, for as long as something uses it."""
+"""Stores the bytes of clients and steps. Equal bytes are kept once, for as long as something uses them.
+
+A *content* is the data of one stored form, and points to its graph. Its bytes lie in *chunks* of a bounded size, since
+SQLite limits one value to a gigabyte.
+"""
 
 import collections
 import contextlib
 import functools
 import hashlib
 import itertools
+import mmap
 import secrets
-from collections.abc import Iterable, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from dataset_serialization._errors import CorruptDataError
-from dataset_serialization._io.file_io import CHUNK_BYTES
+from dataset_serialization._io.file_io import CHUNK_BYTES, Buffer
 from dataset_serialization._store.core.stored import Facts, Stored
-from dataset_serialization._store.sqlite import chunks, schema
+from dataset_serialization._store.sqlite import schema
 from dataset_serialization._store.sqlite.connection import Connection
 
 FACT_COLUMNS = "cardinality, reads_outside_files, draws_unseeded"
@@ -24,12 +30,16 @@ Graphs = dict[int | None, bytes]  # The graphs that were read before, by id.
 _GRAPHS_KEPT = 16
 
 
+_LARGEST_BLOB_IN_MEMORY = 2**28
+
+
 def places(count: int) -> str:
+    """Returns the placeholders for `count` parameters of a statement."""
     return ", ".join("?" * count)
 
 
 def _id_of(digest: Any) -> int:
-    """An id comes from a digest, so equal bytes meet, and a damaged reference leads to nothing."""
+    """Returns the id for a digest. So equal bytes get one id, and a damaged reference leads to nothing."""
     return int.from_bytes(digest.digest()[:8], "big", signed=True)
 
 
@@ -39,10 +49,10 @@ def _digest_of(graph: bytes) -> Any:
 
 
 def add(connection: Connection, stored: Stored) -> int:
-    """Returns the id of the content with those bytes."""
+    """Stores the bytes unless they are there already, and returns the id of their content."""
     digest, size = _digest_of(stored.graph).copy(), 0
     is_one_chunk = isinstance(stored.data, bytes) and len(stored.data) <= CHUNK_BYTES
-    pieces = iter([(0, stored.data)]) if is_one_chunk else chunks.regroup(stored.buffers())
+    pieces = iter([(0, stored.data)]) if is_one_chunk else into_chunks(stored.buffers())
     first, second = next(pieces), next(pieces, None)
     if second is None:
         digest.update(first[1])
@@ -72,7 +82,7 @@ def add(connection: Connection, stored: Stored) -> int:
 
 
 def add_many(connection: Connection, batch: Sequence[Stored]) -> list[int]:
-    """As `add` for each of at most `PAGE_ROWS`, in a few statements. Their data must be `bytes`."""
+    """Does what `add` does for up to `PAGE_ROWS` forms whose data is `bytes`, in a few statements."""
     ids = []
     for stored in batch:
         digest = _digest_of(stored.graph).copy()
@@ -102,11 +112,13 @@ def _exists(connection: Connection, content: int) -> bool:
 
 
 def _describe(connection: Connection, content: int, size: int, stored: Stored) -> int:
+    """Inserts the row that describes a content whose chunks are written, and returns its id."""
     connection.run(_ADD_CONTENT, content, size, *stored.facts, _use_graph(connection, stored.graph, 1))
     return content
 
 
 def _use_graph(connection: Connection, graph: bytes, users: int) -> int | None:
+    """Stores the graph if it is new, counts its new users, and returns its id. A blob has no graph."""
     if not graph:
         return None
     graph_id = _id_of(_digest_of(graph))
@@ -121,16 +133,17 @@ def _use_graph(connection: Connection, graph: bytes, users: int) -> int | None:
 
 
 def _full_digest(connection: Connection, content: int) -> Any:
-    """Returns None if the content is not there, or not whole."""
+    """Returns the SHA-256 of a stored content with its graph, or None if it is missing or not whole."""
     with contextlib.suppress(CorruptDataError):
         size, graph_id, _ = _row(connection, content)
         digest = hashlib.sha256(graph(connection, graph_id, {}))
-        for data in chunks.each(connection, content, size):
+        for data in _each_chunk(connection, content, size):
             digest.update(data)
         return digest
 
 
 def facts(values: Sequence[Any]) -> Facts:
+    """Returns the values of `FACT_COLUMNS` as facts, or raises `CorruptDataError`."""
     cardinality, reads_outside_files, draws_unseeded = values
     if type(cardinality) is not int or cardinality < -2:
         raise _malformed()
@@ -142,6 +155,7 @@ def _malformed() -> CorruptDataError:
 
 
 def _row(connection: Connection, content: int) -> tuple[int, int | None, Facts]:
+    """Returns a content's size, the id of its graph, and its facts."""
     query = f"SELECT size, graph, {FACT_COLUMNS} FROM {schema.table(connection, 'contents')} WHERE id = ?"
     for size, graph_id, *values in connection.run(query, content):
         if type(size) is int and size > 0:
@@ -150,6 +164,7 @@ def _row(connection: Connection, content: int) -> tuple[int, int | None, Facts]:
 
 
 def graph(connection: Connection, graph_id: int | None, known: Graphs) -> bytes:
+    """Returns a graph's bytes, from `known` or else checked against their digest."""
     if graph_id is None:
         return b""
     data = known.get(graph_id)
@@ -164,11 +179,13 @@ def graph(connection: Connection, graph_id: int | None, known: Graphs) -> bytes:
 
 
 def get(connection: Connection, content: int, known: Graphs) -> Stored:
+    """Returns a content with its graph."""
     size, graph_id, found = _row(connection, content)
-    return Stored(graph(connection, graph_id, known), chunks.read(connection, content, size, graph_id is None), found)
+    return Stored(graph(connection, graph_id, known), _read_chunks(connection, content, size, graph_id is None), found)
 
 
 def is_used(connection: Connection, content: int) -> bool:
+    """Returns whether a client or a round points to the content."""
     tables = schema.USERS_OF_CONTENTS if connection.version > 1 else ("clients", "pins")
     query = " UNION ALL ".join(f"SELECT 1 FROM {table} WHERE content = ?" for table in tables)
     return bool(connection.value(f"{query} LIMIT 1", *[content] * len(tables)))
@@ -191,6 +208,52 @@ def _delete(connection: Connection, content: int) -> None:
 
 
 def check_graph_users(connection: Connection) -> None:
+    """Raises `CorruptDataError` if a graph's count of its users is wrong."""
     counted = connection.run("SELECT graph, count(*) FROM contents WHERE graph NOT NULL GROUP BY 1 ORDER BY 1")
     if counted != connection.run("SELECT id, users FROM graphs ORDER BY 1"):
         raise CorruptDataError("The store is damaged: it miscounts the users of a graph. Copy it with `convert`.")
+
+
+def into_chunks(buffers: Iterable[Buffer]) -> Iterator[tuple[int, bytearray]]:
+    """Yields the same bytes in chunks of at most `CHUNK_BYTES`, each with the position of its start."""
+    start, chunk = 0, bytearray()
+    for buffer in buffers:
+        view = memoryview(buffer)
+        rest = view.cast("B") if view.nbytes else memoryview(b"")
+        while rest:
+            room = CHUNK_BYTES - len(chunk)
+            chunk += rest[:room]
+            rest = rest[room:]
+            if len(chunk) == CHUNK_BYTES:
+                yield start, chunk
+                start, chunk = start + CHUNK_BYTES, bytearray()
+    if chunk:
+        yield start, chunk
+
+
+def _each_chunk(connection: Connection, content: int, size: int) -> Iterator[bytes]:
+    """Yields a content's chunks in order, or raises `CorruptDataError` at a gap."""
+    position = 0
+    while position < size:
+        data = connection.value("SELECT data FROM chunks WHERE content = ? AND start = ?", content, position)
+        if not isinstance(data, bytes) or not 0 < len(data) <= size - position:
+            raise CorruptDataError(f"The store is damaged: byte {position:,} of the data is missing.")
+        yield data
+        position += len(data)
+
+
+def _read_chunks(connection: Connection, content: int, size: int, is_blob: bool) -> Buffer:
+    """Returns all the bytes. Those of several chunks lie at the start of a page, so TensorFlow can use them there."""
+    if size <= CHUNK_BYTES:
+        return b"".join(_each_chunk(connection, content, size))
+    if connection.value("SELECT max(start) + length(data) FROM chunks WHERE content = ?", content) != size:
+        raise CorruptDataError("The store is damaged: the end of the data is missing.")
+    if is_blob and size > _LARGEST_BLOB_IN_MEMORY:  # The reader copies what it needs out of a blob.
+        with tempfile.TemporaryFile() as file:
+            file.writelines(_each_chunk(connection, content, size))
+            file.flush()
+            return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    for data in _each_chunk(connection, content, size):
+        memory.write(data)
+    return memoryview(memory)

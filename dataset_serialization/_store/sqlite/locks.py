@@ -1,4 +1,4 @@
-"""Locks on parts of a file that last whatever else this process opens and closes.
+"""Takes locks on parts of a file that last whatever else this process opens and closes.
 
 SQLite takes POSIX locks, and a process loses all of those on a file when it closes any descriptor of that file, as
 `shutil.copy` does. Linux also has locks that belong to one descriptor ("open file description locks"). They conflict
@@ -67,10 +67,11 @@ class Descriptor:
         _set_lock(self.number, fcntl.F_UNLCK, span)
 
     def others_hold(self, span: Span) -> bool:
-        """Whether any lock but this descriptor's covers a part of the span."""
+        """Returns whether any lock but this descriptor's covers a part of the span."""
         return _others_hold(self.number, span)
 
     def close(self) -> None:
+        """Releases the locks, and gives the descriptor back."""
         if self._give_back.alive:
             self.unlock(_WHOLE_FILE)
         self._give_back()
@@ -96,6 +97,7 @@ def _control(number: int, command: int, kind: int, span: Span) -> int:
 
 
 def _open(path: str) -> int:
+    """Opens the file, for writing too if that is allowed."""
     # If a standard stream is closed, the file would get its number, and the next print would overwrite the file.
     while (filler := os.open(os.devnull, os.O_RDWR)) <= _STDERR:
         pass
@@ -104,6 +106,7 @@ def _open(path: str) -> int:
 
 
 def _take_spare(path: str) -> int | None:
+    """Returns a spare descriptor of the file, if there is one with the access that `_open` would give."""
     if _spare:
         wanted = identity_of(os.stat(path)), os.access(path, os.W_OK)
         for number, kind in _spare.copy().items():
@@ -134,7 +137,7 @@ def _give_back(number: int, is_writable: bool, process: int) -> None:
 
 
 def _close_inherited() -> None:
-    """A forked child shares the descriptors, so it would keep their locks alive after its parent was killed."""
+    """Closes a forked child's descriptors, which would keep their locks alive after its parent was killed."""
     for number in {*_in_use, *_spare}:
         os.close(number)
     _in_use.clear()

@@ -1,4 +1,4 @@
-"""One connection to a store, with the locks and checks around each of its transactions.
+"""Runs one connection to a store, with the locks and checks around each of its transactions.
 
 While anyone writes, the file is in SQLite's write-ahead log mode, so that readers never wait. The last connection to
 close takes it out of that mode, which leaves one file that opens in a read-only folder. Either switch rewrites a few
@@ -19,7 +19,6 @@ from typing import Any
 
 from dataset_serialization._errors import CorruptDataError, warn
 from dataset_serialization._io import file_io
-from dataset_serialization._store.sqlite import log as logs
 from dataset_serialization._store.sqlite import schema, store_file
 from dataset_serialization._store.sqlite.connection import Connection, forked_while_in_use, held_by_another_writer
 from dataset_serialization._store.sqlite.locks import Descriptor, Span
@@ -48,7 +47,7 @@ _BRIEF_WAIT_SECONDS = 1.0  # For a lock that is only held briefly, whatever the 
 
 
 class Session:
-    """Each `begin_...` call, whether it succeeds or not, is followed by `end`. One thread uses it at a time."""
+    """A connection that one thread uses at a time. Each `begin_...` call, even a failed one, is followed by `end`."""
 
     def __init__(self, file: StoreFile) -> None:
         self._file = file
@@ -60,7 +59,7 @@ class Session:
         self.is_writing = False
         self._route = _AS_USUAL
         self._uses_log = False  # True from before SQLite opens the log, and so before there is a `_log`.
-        self._log: logs.Log | None = None
+        self._log: store_file.Log | None = None
         self._state: object = None  # Of the files, when `opened` was last known to agree with them.
         self._status = os.fstat(self._main.number)  # At the start of the transaction.
         self._mark: str | None = None
@@ -136,7 +135,7 @@ class Session:
     def commit(self) -> None:
         """Commits, and raises unless the write went into the store that the path leads to."""
         self._check_files(in_transaction=True)
-        logs.write_mark(self.connection, self._mark)
+        store_file.write_mark(self.connection, self._mark)
         self.connection.run("COMMIT")
         self._check_files()
 
@@ -147,6 +146,7 @@ class Session:
         self._check_files()
 
     def sync_log(self) -> None:
+        """Puts the log on the disk, if there is one."""
         if self._log:
             self._log.sync()
 
@@ -160,6 +160,7 @@ class Session:
         return self._checkpoint()
 
     def _checkpoint(self) -> bool:
+        """Folds what it can of the log, unless a reader is in the way. Returns whether it folded all."""
         if self._main.others_hold(_READING_WITHOUT_INDEX):
             return False
         if self._log and not self._log.announce_fold():
@@ -228,7 +229,7 @@ class Session:
         self._wait_for(try_lock, self._reader_timeout())
 
     def _keep_newcomers_out(self, timeout: float) -> None:
-        """Comes before anything for which SQLite needs the file alone. `end` and `close` release it."""
+        """Stops new connections from entering, for when SQLite needs the file alone. `end` and `close` undo it."""
         self._wait_for(lambda: self._main.try_lock(_CHANGING_MODE, exclusive=True), timeout)
 
     def _choose_route(self) -> str:
@@ -251,8 +252,9 @@ class Session:
         return _AS_USUAL
 
     def _route_in_log_mode(self) -> str:
+        """Returns how to open a file whose header says that it has a log."""
         file = self._file
-        logs.check_is_the_only_log(file, self._main)
+        store_file.check_is_the_only_log(file, self._main)
         if store_file.status_of(file.log_path) is None:
             self._report_missing_log()
             return _AS_USUAL if file.writable else _WITHOUT_LOG  # A read changes nothing: the log may yet be found.
@@ -262,6 +264,7 @@ class Session:
         return _WITH_PRIVATE_INDEX if store_file.size_at(file.log_path) else _WITHOUT_LOG
 
     def _report_missing_log(self) -> None:
+        """Warns once that the latest writes may be missing, or refuses a writer that came by a hard link."""
         file = self._file
         if file.writable and self._status.st_nlink > 1:
             problem = "The store has several names (hard links), and its latest writes may lie beside another of them"
@@ -284,6 +287,7 @@ class Session:
         self._status = self._file.checked_status()
 
     def _connect(self, route: str) -> None:
+        """Replaces the connection with a new one that opens the file by that route."""
         self._state = None
         if self.opened:
             self.opened.close()
@@ -297,6 +301,7 @@ class Session:
         self.opened.run(f"PRAGMA journal_size_limit = {LOG_BYTES}")
 
     def _begin(self, statement: str) -> None:
+        """Starts a transaction, and joins the log if the file turns out to have one."""
         self.connection.run(statement)
         schema.note_version(self.connection)  # The first read fixes what the transaction sees.
         if self._log is None:
@@ -305,7 +310,7 @@ class Session:
             if self._route != _AS_USUAL or not (header.is_store and header.is_in_log_mode):
                 return
             self._uses_log, self._state = True, None
-            self._log = logs.Log(self._file, self._main)
+            self._log = store_file.Log(self._file, self._main)
             self._main.unlock(_JOINING_LOG)
             if not self.is_writing:
                 return  # A reader begins again, and checks the log once it holds its snapshot.
@@ -335,17 +340,17 @@ class Session:
             self._state = state
 
     def _is_overwritten(self) -> bool:
-        """Whether the file's bytes are not those that the log continues. Call it in a transaction."""
+        """Returns whether the file's bytes are not those that the log continues. Call it in a transaction."""
         assert self._log is not None
         if not self._header().is_in_log_mode:
             return True
         return self._file.is_in_place() and not self._log.fits_the_file(self.connection)
 
     def _try_to_enter_log_mode(self, deadline: float) -> None:
-        """Makes one attempt, from a write transaction in the other mode. It fails while anyone reads."""
+        """Tries once to switch to log mode, from a write transaction. That fails while anyone reads."""
         file = self._file
-        if logs.has_other_users(self._main):
-            raise logs.in_use_elsewhere(file)
+        if store_file.has_other_users(self._main):
+            raise store_file.in_use_elsewhere(file)
         file.remove_foreign_log()
         # The log comes first, so that a file in log mode always has one, even after a power cut.
         os.close(os.open(file.log_path, os.O_CREAT | os.O_RDONLY, self._status.st_mode & 0o777))
@@ -371,7 +376,7 @@ class Session:
             self._state = _AS_USUAL, _version_of(os.fstat(self._main.number)), False  # The connection can stay.
             self._main.unlock(_CHANGING_MODE)
 
-    def _leave_log_mode(self, log: logs.Log) -> None:
+    def _leave_log_mode(self, log: store_file.Log) -> None:
         """Folds and removes the log if nobody else uses it. It never touches a successor of the file or the log."""
         status = os.fstat(self._main.number)
         if not self._main.is_writable:
@@ -388,7 +393,7 @@ class Session:
         self._keep_newcomers_out(_BRIEF_WAIT_SECONDS)
         if not self._file.is_in_place() and self._main.try_lock(_WRITING, exclusive=True):
             self._checkpoint()  # The file was moved, and nobody will find its log.
-        if not log.has_successor() and not logs.has_other_users(self._main):
+        if not log.has_successor() and not store_file.has_other_users(self._main):
             log.stop_counting_as_user()
             self._main.unlock(_SHARED)
             self.connection.set_timeout(_SWITCH_SECONDS)
@@ -406,6 +411,7 @@ class Session:
         return max(self._file.timeout, _BRIEF_WAIT_SECONDS)
 
     def _wait_for(self, try_lock: Callable[[], bool], timeout: float) -> None:
+        """Calls `try_lock` until it returns True, or raises `TimeoutError`."""
         deadline = time.monotonic() + timeout
         while not try_lock():
             if time.monotonic() >= deadline:

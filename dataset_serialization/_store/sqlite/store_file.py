@@ -1,4 +1,4 @@
-"""A store's file, and the files that SQLite keeps beside it.
+"""Tells whether a store's file and the files that SQLite keeps beside it belong together.
 
 SQLite finds those by their names alone. It would replay a dead store's log into the file that now has its name, and go
 on writing to a file that was deleted. The checks here tell which files belong together.
@@ -6,17 +6,37 @@ on writing to a file that was deleted. The checks here tell which files belong t
 
 import contextlib
 import errno
+import functools
 import os
 import pathlib
+import secrets
 import stat
+import struct
+import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from dataset_serialization._errors import CorruptDataError
 from dataset_serialization._store.sqlite import locks, schema
 from dataset_serialization._store.sqlite.connection import Connection
+from dataset_serialization._store.sqlite.locks import Descriptor, Span
 
 HEADER_BYTES = 100
 SIDE_FILE_ENDINGS = "-wal", "-shm", "-journal"
+
+
+# SQLite's locks in the index.
+_READING_THE_FILE = Span(123)  # While it is held, nothing is folded into the file.
+_READING_THE_LOG = Span(124)  # While it is held, no later write is folded, and the log does not start again.
+_INDEX_IN_USE = Span(128)  # Whoever finds it free empties the index.
+_FOLDING = Span(256)  # The package's own.
+_FRAME_COUNTS = struct.Struct("=16xI76xI")  # Those in the log, and those of them that are in the file too.
+
+# Each user of a log locks one of these bytes of the store's file. Which one depends on the log and on the machine.
+_USERS = Span(2**30 + 2**21, 2**29)
+
+_MARK = "SELECT CAST(value AS TEXT) FROM properties WHERE name = 'log'"
+_NO_MARK = "none"
 
 
 class Header(NamedTuple):
@@ -55,9 +75,11 @@ class StoreFile:
         self.identity = locks.identity_of(os.stat(self._anchor or self.path))
 
     def connect(self, parameters: str, timeout: float = 0) -> Connection:
+        """Opens a connection, with SQLite's URI parameters."""
         return Connection(f"{pathlib.Path(self.path).as_uri()}?{parameters}", self.path, timeout)
 
     def is_in_place(self) -> bool:
+        """Returns whether the path still leads to the file."""
         return identity_at(self.path) == self.identity
 
     def checked_status(self) -> os.stat_result:
@@ -68,10 +90,11 @@ class StoreFile:
         return status
 
     def changed_while_open(self, what: str) -> OSError:
+        """Returns the error for something that happened to the files of an open store."""
         return OSError(errno.ESTALE, f"{what} while it was open. Close it, and open it again", self.path)
 
     def may_be_changed(self) -> bool:
-        """Whether this user may write to the file and its folder, whatever the mode in which it was opened."""
+        """Returns whether this user may write to the file and its folder, whatever the store's mode."""
         return os.access(self.path, os.W_OK) and os.access(os.path.dirname(self.path), os.W_OK)
 
     def remove_foreign_log(self) -> None:
@@ -99,6 +122,7 @@ class StoreFile:
                     os.remove(self._closing_path)
 
     def was_closing(self) -> bool:
+        """Returns whether a process was killed inside `marked_as_closing`."""
         return os.path.exists(self._closing_path)
 
     def close(self) -> None:
@@ -107,7 +131,7 @@ class StoreFile:
 
 
 def status_of(path: str) -> os.stat_result | None:
-    """Returns None if there is no such file. Unlike `os.path.exists`, it does not take a failing disk for that."""
+    """Returns a file's status, or None if it is missing. Unlike `os.path.exists`, it raises for a failing disk."""
     try:
         return os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -115,17 +139,19 @@ def status_of(path: str) -> os.stat_result | None:
 
 
 def identity_at(path: str) -> locks.Identity | None:
+    """Returns the device and the inode of the file at the path, or None if there is none."""
     status = status_of(path)
     return None if status is None else locks.identity_of(status)
 
 
 def size_at(path: str) -> int:
-    """Returns 0 if there is no such file."""
+    """Returns a file's size, or 0 if it is missing."""
     status = status_of(path)
     return 0 if status is None else status.st_size
 
 
 def remove(*paths: str) -> None:
+    """Removes those of the files that exist."""
     for path in paths:
         with contextlib.suppress(FileNotFoundError):
             os.remove(path)
@@ -150,3 +176,146 @@ def _checked_path(given: str, writable: bool, create: bool) -> str:
     if writable and not os.access(folder, os.W_OK):
         raise PermissionError(errno.EACCES, "The store's folder is read-only, so only mode 'r' opens it", given)
     return path
+
+
+class Log:
+    """The write-ahead log that a connection has opened. It repeats SQLite's locks with locks that cannot be lost.
+
+    The positions in the log's index are those of sqlite.org/walformat.html.
+    """
+
+    def __init__(self, file: StoreFile, main: Descriptor) -> None:
+        self._file, self._main = file, main
+        self._log, self._index = Descriptor(file.log_path), Descriptor(file.index_path)
+        self._holds_index = False
+        self.hold_index()
+        main.try_lock(Span(_place_among_users(file)))
+        check_is_the_only_log(file, main)
+        group = os.fstat(main.number).st_gid
+        for each in self._log, self._index:  # SQLite gives them this user's group, which the owner may not be in.
+            with contextlib.suppress(OSError):
+                if os.fstat(each.number).st_gid != group:
+                    os.fchown(each.number, -1, group)
+
+    def hold_index(self) -> None:
+        """Keeps other processes from emptying the index, once SQLite relies on it.
+
+        A reader who may not write does not rely on the index that a crash left, and the next writer must empty that.
+        """
+        if not self._holds_index and (self._index.is_writable or self._index.others_hold(_INDEX_IN_USE)):
+            self._holds_index = self._index.try_lock(_INDEX_IN_USE)
+
+    def try_to_hold_snapshot(self) -> bool:
+        """Keeps every page that the next transaction sees, until `end_transaction`."""
+        if self._index.try_lock(_READING_THE_FILE) and not self._index.others_hold(_FOLDING):
+            return True
+        return self._index.try_lock(_READING_THE_LOG)
+
+    def announce_fold(self) -> bool:
+        """Tells readers of a fold until `end_transaction`, since SQLite's own lock for it can be lost."""
+        return self._index.try_lock(_FOLDING, exclusive=True)
+
+    def end_transaction(self) -> None:
+        """Releases the locks of `try_to_hold_snapshot` and `announce_fold`."""
+        self._index.unlock(Span(_READING_THE_FILE.start, 2))
+        self._index.unlock(_FOLDING)
+
+    def sync(self) -> None:
+        os.fsync(self._log.number)
+
+    def check_in_place(self) -> None:
+        """Raises `OSError` unless the log and its index are still at their paths."""
+        if len(self._own_paths()) < 2:
+            raise self._file.changed_while_open("The store's -wal or -shm file was removed")
+
+    def has_successor(self) -> bool:
+        """Returns whether another log has taken this one's name."""
+        paths = {self._file.log_path, self._file.index_path}.difference(self._own_paths())
+        return any(map(status_of, paths))
+
+    def remove(self) -> None:
+        """Removes the log and its index, but no file that has taken their names."""
+        remove(*self._own_paths())
+
+    def _own_paths(self) -> list[str]:
+        opened = (self._file.log_path, self._log), (self._file.index_path, self._index)
+        return [path for path, each in opened if identity_at(path) == each.identity]
+
+    def next_mark(self, connection: Connection) -> str | None:
+        """Returns the mark that the write which has just begun must leave. See `fits_the_file`."""
+        frames, folded = _FRAME_COUNTS.unpack(self._index.read(0, _FRAME_COUNTS.size))
+        mark = connection.value(_MARK)
+        return f"{_last_word(mark)} {secrets.token_hex(8)}" if frames == folded else mark
+
+    def fits_the_file(self, connection: Connection) -> bool:
+        """Returns False if the log continues another file, or another state of this one. Call it in a transaction.
+
+        The first write to a log leaves a mark of two words: the last word of the file's mark, and a random one. So the
+        file alone ends with the first word until the log is folded in, and with the second word afterwards.
+        """
+        words = (connection.value(_MARK) or "").split()
+        # Twice, because another process may be folding that very page.
+        return not words or any(self._last_word_in_file() in (*words, None) for _ in range(2))
+
+    def _last_word_in_file(self) -> str | None:
+        """Returns the last word of the mark in the file alone, or None if a crash in a fold has left it unreadable."""
+        with contextlib.suppress(CorruptDataError), contextlib.closing(self._file.connect("immutable=1")) as alone:
+            mark = alone.value(_MARK)
+            if mark or alone.value("PRAGMA quick_check(properties)") == "ok":
+                return _last_word(mark)
+        return None
+
+    def stop_counting_as_user(self) -> None:
+        self._main.unlock(_USERS)
+
+    def close(self) -> None:
+        self._index.close()
+        self._log.close()
+
+
+def write_mark(connection: Connection, mark: str | None) -> None:
+    """Stores the mark that `Log.next_mark` returned, unless the store has it already."""
+    if mark is not None and connection.value(_MARK) != mark:
+        connection.run("REPLACE INTO properties VALUES ('log', ?)", mark)
+
+
+def _last_word(mark: str | None) -> str:
+    return (mark or _NO_MARK).rpartition(" ")[2]
+
+
+def has_other_users(main: Descriptor) -> bool:
+    """Returns whether another connection uses a log with this file."""
+    return main.others_hold(_USERS)
+
+
+def check_is_the_only_log(file: StoreFile, main: Descriptor) -> None:
+    """Raises if someone uses the file with another log than the one beside it, or from another machine."""
+    if not has_other_users(main):
+        return
+    place, stop = _place_among_users(file), _USERS.start + _USERS.size
+    if main.others_hold(Span(_USERS.start, place - _USERS.start)) or main.others_hold(Span(place + 1, stop - place)):
+        raise in_use_elsewhere(file)
+
+
+def in_use_elsewhere(file: StoreFile) -> OSError:
+    """Returns the error for a file that someone uses with another log."""
+    return OSError(
+        errno.EBUSY,
+        "The store is open on another machine, or under another name, or was open when its files were overwritten or "
+        "removed. Close it there first",
+        file.path,
+    )
+
+
+def _place_among_users(file: StoreFile) -> int:
+    """Returns the byte that the users of the present log lock on this machine."""
+    inodes = [status and status.st_ino for status in map(status_of, (file.log_path, file.index_path))]
+    return _USERS.start + 1 + zlib.crc32(f"{_machine()} {inodes}".encode()) % (_USERS.size - 1)
+
+
+@functools.cache
+def _machine() -> str:
+    """Returns a name of the running kernel. Containers share it, as they can share the index's memory."""
+    with contextlib.suppress(OSError):
+        return pathlib.Path("/proc/sys/kernel/random/boot_id").read_text()
+    return ""

@@ -8,7 +8,6 @@ import numpy as np
 import tensorflow as tf
 
 from dataset_serialization._errors import SerializationError
-from dataset_serialization._graph.analysis import effects
 from dataset_serialization._graph.ir import arrays, ops, row_sources, stage_table
 from dataset_serialization._graph.ir.pipeline import Node, Pipeline
 from dataset_serialization._graph.ir.row_sources import RowSource
@@ -17,9 +16,6 @@ from dataset_serialization._rows import strings
 from dataset_serialization._rows.leaves import Leaf
 from dataset_serialization._rows.table import Column, Stacked, Table, Varying
 from dataset_serialization._rows.writing import TableWriter
-
-# The ops of the function in which release 1's `add_partitioned` parsed elements whose shapes differ.
-_PARSING = frozenset({"ParseTensor", "Unpack", "EnsureShape", "Identity"})
 
 
 def store_as_columns(pipeline: Pipeline) -> None:
@@ -51,16 +47,6 @@ def table_of_slices(stage: Node, leaves: tuple[leaf_kinds.Leaf, ...]) -> Table |
     for leaf, value in zip(leaves, values, strict=True):
         found += [Stacked(arrays.to_array(value))] if leaf.kind == leaf_kinds.DENSE else _columns_of_slices(leaf, value)
     return Table(count, found)
-
-
-def only_decodes_rows(pipeline: Pipeline) -> bool:
-    """Whether this is how version 1 held recorded or partitioned elements whose shapes differ."""
-    nodes = pipeline.nodes()
-    stages = [node.op for node in nodes if node.is_stage and node.op != "OptionsDataset"]
-    if stages == ["RangeDataset", "MapDataset"]:
-        return bool(pipeline.recorded) and effects.only_computes(nodes, pipeline.library)
-    inside = {definition.op for definition in pipeline.library.inside(nodes)}
-    return stages == ["TensorSliceDataset", "MapDataset"] and "ParseTensor" in inside and inside <= _PARSING
 
 
 def parts_of(leaf: Leaf, tensor: tf.Tensor) -> list[tf.Tensor]:
