@@ -77,7 +77,7 @@ def encode(rows, client_id, spec):
 def drive(place, clients, rows):
     """Runs the driver of `build_store`. Returns the megabytes that it grew by, at most."""
     with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as workers:
-        location, peak, done = urls.Location(str(place)), [resident_megabytes()], threading.Event()
+        location, peak, done = urls.Endpoint(str(place)), [resident_megabytes()], threading.Event()
 
         def watch():
             while not done.wait(0.01):

@@ -1,4 +1,4 @@
-"""The writer's and the reader's options, checked once where they come in."""
+"""Holds the writer's and the reader's options, which are checked once, where they come in."""
 
 import dataclasses
 import inspect
@@ -47,6 +47,7 @@ class WriterOptions:
         check_flag("attributes", self.attributes)
 
     def check_size(self, size: int, exact: bool = False) -> None:
+        """Raises `SizeLimitError` if a blob of `size` bytes is too large. Unless `exact`, it may be larger still."""
         limit = self.max_serialized_size_bytes
         if limit is not None and size > limit:
             raise SizeLimitError(
@@ -57,6 +58,8 @@ class WriterOptions:
 
 @dataclasses.dataclass(frozen=True)
 class PicklingOptions(WriterOptions):
+    """The keyword arguments of `enable_pickling`."""
+
     carry_code: bool = False
 
     def __post_init__(self) -> None:
@@ -112,6 +115,7 @@ def check_flag(name: str, value: bool) -> None:
 
 
 def check_limit(name: str, limit: int | None) -> None:
+    """Raises an error that names the argument unless it is None or an integer that is not negative."""
     if limit is None:
         return
     if isinstance(limit, bool) or not isinstance(limit, numbers.Integral):

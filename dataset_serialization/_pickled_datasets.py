@@ -119,5 +119,5 @@ def _copy(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 
 def _token(dataset: tf.data.Dataset) -> str:
-    """Returns a name for Dask to call the dataset by. Without one, Dask pickles it several times only to name a task."""
+    """Returns a name for Dask to call the dataset by, so that it need not pickle it only to name a task."""
     return _tokens.setdefault(dataset, uuid.uuid4().hex)

@@ -4,7 +4,6 @@
 of a zip, which is made piece by piece as its consumer asks, so that large tensors are not copied.
 """
 
-import contextlib
 import dataclasses
 import itertools
 import json
@@ -117,9 +116,9 @@ def save_dataset(
     """
     checked = WriterOptions(**options)
     datasets.check_is_dataset(dataset)
-    with contextlib.closing(file_io.Replacement(path, storage_options)) as replacement:
-        replacement.check_writable()  # Before a generator is spent.
-        replacement.write(write_blob(dataset, checked, metadata, replacement.new_spool).chunks)
+    with file_io.replacing(path, storage_options) as location:
+        location.check_writable()  # Before a generator is spent.
+        location.replace(write_blob(dataset, checked, metadata, location.new_spool).chunks)
 
 
 def write_blob(

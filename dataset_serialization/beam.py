@@ -57,7 +57,7 @@ class WriteClients(apache_beam.PTransform):
         super().__init__()
         if not (order_by is None or callable(order_by) or isinstance(order_by, (str, int))):
             raise TypeError(f"order_by must be the name of a field, a function or None, not {order_by!r:.100}.")
-        self._location = urls.Location(file_io.as_text(url), storage_options)
+        self._location = urls.Endpoint(file_io.as_text(url), storage_options)
         self._spec = codec.encode(coercion.as_element_spec(element_spec, None))
         self._coder, self._order_by, self._overwrite = ElementCoder(self._spec), order_by, overwrite
 
@@ -80,7 +80,7 @@ class WriteClients(apache_beam.PTransform):
         return start | "Commit" >> apache_beam.Map(_commit, self._location, base, self._spec, all_receipts)
 
 
-def _prepare(_: None, location: urls.Location, overwrite: bool) -> bytes | None:
+def _prepare(_: None, location: urls.Endpoint, overwrite: bool) -> bytes | None:
     """Returns the root that the new store is to replace."""
     return commits.prepare(location, overwrite, "Pass overwrite=True to replace it")[0].base
 
@@ -118,7 +118,7 @@ def _sort_key(key: Any) -> Any:
 class _WriteShards(apache_beam.DoFn):
     """A bundle that is tried again leaves a shard with no receipt, which the commit removes."""
 
-    def __init__(self, location: urls.Location, spec: Any, coder: ElementCoder) -> None:
+    def __init__(self, location: urls.Endpoint, spec: Any, coder: ElementCoder) -> None:
         super().__init__()
         self._location, self._spec, self._coder = location, spec, coder
 
@@ -141,7 +141,7 @@ class _WriteShards(apache_beam.DoFn):
             yield window.GlobalWindows.windowed_value(receipt.encode())
 
 
-def _commit(_: None, location: urls.Location, base: bytes | None, spec: Any, receipts: Iterable[bytes]) -> str:
+def _commit(_: None, location: urls.Endpoint, base: bytes | None, spec: Any, receipts: Iterable[bytes]) -> str:
     with contextlib.closing(Commit(Folder(location, base), spec)) as commit:
         for receipt in receipts:
             commit.add(Receipt.decode(receipt))

@@ -11,7 +11,6 @@ import tensorflow as _tf
 
 from dataset_serialization._structure import codec as _codec
 from dataset_serialization._tensorflow import protos as _protos
-from dataset_serialization._tensorflow import specs as _composites
 from dataset_serialization._tensorflow import specs as _specs
 
 __all__ = ["composite_tensor_from_variant", "composite_tensor_to_variants"]
@@ -40,14 +39,14 @@ def composite_tensor_to_variants(
         >>> encoded.dtype, encoded.shape
         (tf.variant, TensorShape([]))
     """
-    if not _composites.is_composite(value):
+    if not _specs.is_composite(value):
         raise TypeError(f"Expected `value` to be a CompositeTensor, such as a ragged one, not {type(value).__name__}.")
     if type_spec is None:
-        type_spec = _composites.spec_of(value)
+        type_spec = _specs.spec_of(value)
     _check_is_spec(type_spec)
     if not type_spec.is_compatible_with(value):
         raise ValueError(
-            f"`type_spec` {type_spec} is not compatible with `value`, whose spec is {_composites.spec_of(value)}."
+            f"`type_spec` {type_spec} is not compatible with `value`, whose spec is {_specs.spec_of(value)}."
         )
     components = _tf.nest.flatten(value, expand_composites=True)
     if type(type_spec) not in _CHECKED_BY_KERNEL:
@@ -111,7 +110,7 @@ def _metadata(spec: _tf.TypeSpec) -> bytes:
             type_spec_class=_protos.TypeSpecProto.EXTENSION_TYPE_SPEC,
             type_state=_protos.StructuredValue(string_value=_json.dumps(_codec.encode(spec))),
         )
-    return _composites.CompositeTensorVariantMetadata(type_spec_proto=proto).SerializeToString(deterministic=True)
+    return _specs.CompositeTensorVariantMetadata(type_spec_proto=proto).SerializeToString(deterministic=True)
 
 
 def _signature(spec: _tf.TypeSpec) -> str:
@@ -145,7 +144,7 @@ def _assemble(spec: _tf.TypeSpec, tensors: _abc.Iterator[_tf.Tensor]) -> _typing
     """Builds a value of `spec` from the next tensors, and checks that it has the shapes that `spec` states."""
     if isinstance(spec, _tf.TensorSpec):
         return _tf.ensure_shape(next(tensors), spec.shape)
-    parts = [_assemble(part, tensors) for part in _composites.component_specs(spec)]
+    parts = [_assemble(part, tensors) for part in _specs.component_specs(spec)]
     checks = [
         _tf.debugging.Assert(
             _tf.reduce_all(_tf.equal(found, _tf.cast(size, found.dtype))),
@@ -156,7 +155,7 @@ def _assemble(spec: _tf.TypeSpec, tensors: _abc.Iterator[_tf.Tensor]) -> _typing
     if checks:
         with _tf.control_dependencies(checks):
             parts = [_tf.identity(part) for part in parts]
-    return _composites.from_components(spec, parts)
+    return _specs.from_components(spec, parts)
 
 
 def _sizes_held_as_values(spec: _tf.TypeSpec, parts: list[_tf.Tensor]) -> _abc.Iterator[tuple[int, int, _tf.Tensor]]:

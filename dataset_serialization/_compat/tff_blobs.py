@@ -1,4 +1,4 @@
-"""The zipped SavedModels that TensorFlow Federated 0.13.1 wrote."""
+"""Reads the zipped SavedModels that TensorFlow Federated 0.13.1 wrote."""
 
 from typing import Any
 
@@ -16,7 +16,10 @@ _MAX_CALL_DEPTH = 8
 
 
 def decode(data: bytes) -> tuple[Manifest, Pipeline]:
-    """Takes the graph from the function that creates the dataset, and the spec from `dataset_fn`."""
+    """Returns a manifest and the pipeline for the `saved_model.pb` of such a blob.
+
+    The graph comes from the function that creates the dataset, and the spec from the signature of `dataset_fn`.
+    """
     [graph] = protos.SavedModel.FromString(data).meta_graphs
     objects, library = graph.object_graph_def, graph_defs.library_of(graph.graph_def)
     creator = _function_at(objects, "dataset", "_variant_tracker", "_create_resource")
@@ -46,6 +49,7 @@ def decode(data: bytes) -> tuple[Manifest, Pipeline]:
 
 
 def _function_at(objects: Any, *path: str) -> str:
+    """Returns the name of the function at a path of attributes in the object graph."""
     node = objects.nodes[0]
     for name in path:
         children = {child.local_name: child.node_id for child in node.children}
@@ -56,6 +60,8 @@ def _function_at(objects: Any, *path: str) -> str:
 
 
 def _refuse_old_ragged_sources(pipeline: Pipeline, element_spec: Any, version: str) -> None:
+    """Raises `SerializationError` for ragged constants from before TensorFlow 2.4, which changed their encoding."""
+
     def is_variant(node: Node) -> bool:
         return node.op == "Const" and node.dtype == ops.VARIANT
 

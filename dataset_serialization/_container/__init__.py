@@ -1,1 +1,1 @@
-"""The zip and its manifest. Nothing here imports TensorFlow."""
+"""Reads and writes the zip of a blob: its manifest, arrays and notes. Nothing here imports TensorFlow."""

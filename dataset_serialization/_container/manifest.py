@@ -1,4 +1,4 @@
-"""The manifest: what a reader needs besides the graph. docs/format.md describes each field."""
+"""Writes and parses the manifest, which has what a reader needs besides the graph. See docs/format.md."""
 
 import dataclasses
 import json
@@ -84,14 +84,17 @@ class Manifest:
 
 
 def is_plain_name(inside: str) -> bool:
+    """Whether a relative name is short and simple, so that it cannot lead out of a folder."""
     return bool(_INSIDE.fullmatch(inside)) and len(inside) < 200
 
 
 def of(archive: Archive) -> Manifest | None:
+    """Returns a zip's manifest, or None if it has none, as a blob of TensorFlow Federated has not."""
     return parse(archive.read(NAME, limits.MAX_MANIFEST_BYTES)) if NAME in archive.members else None
 
 
 def parse(data: bytes) -> Manifest:
+    """Returns the manifest in JSON of any version so far. Every field is checked, and unknown ones are ignored."""
     with parsing("the manifest"):
         fields = json.loads(data)
         if fields["format"] != FORMAT:
@@ -129,6 +132,7 @@ def parse(data: bytes) -> Manifest:
 def _tensor(
     dtype: Any, shape: Any, encoding: Any, parts: Any, steps: Any = None, longest: Any = None, **_: Any
 ) -> TensorEntry:
+    """Returns the checked entry of a tensor, from its JSON's fields."""
     sizes = [_typed(size, int) for size in _typed(shape, list)]
     _require(len(sizes) < 254 and all(0 <= size < 2**63 for size in sizes), "a tensor's shape")
     _require(encoding in (RAW, STRINGS, PROTO) and _typed(parts, int) > 0, "a tensor's encoding")
@@ -139,6 +143,7 @@ def _tensor(
 
 
 def _file(groups: int, path: Any, size: Any, inside: Any, group: Any, **_: Any) -> FileEntry:
+    """Returns the checked entry of an embedded file, in a blob with so many `groups`."""
     _require(_typed(size, int) >= 0, "a file's size")
     _require(is_plain_name(inside), "a file's place in its folder")
     _require(0 <= _typed(group, int) < groups, "a file's group")
@@ -147,13 +152,14 @@ def _file(groups: int, path: Any, size: Any, inside: Any, group: Any, **_: Any) 
 
 
 def sizes_of_files(sizes: Any) -> dict[str, int | None]:
-    """Checks a stored `outside_files`."""
+    """Returns a stored `outside_files`, after checking it."""
     "".join(_typed(sizes, dict)).encode(errors="surrogateescape")
     _require(all(size is None or _typed(size, int) >= 0 for size in sizes.values()), "a file's size")
     return sizes
 
 
 def _typed(value: Any, expected: type) -> Any:
+    """Returns the value, or raises `ValueError` if it is not of exactly that type."""
     if type(value) is not expected:
         raise ValueError(f"expected a {expected.__name__}, found a {type(value).__name__}")
     return value

@@ -1,4 +1,4 @@
-"""Plain data and NumPy arrays as JSON: a dataset's attributes, and the user's metadata. See docs/format.md."""
+"""Converts plain data and NumPy arrays to and from JSON, for a dataset's attributes and the user's metadata."""
 
 import base64
 import collections
@@ -28,7 +28,11 @@ _MAX_HEADER_BYTES = 2**22  # Of a `.npy` file. It lists the fields of a structur
 
 
 def node_of(value: Any, place: str, depth: int = 0) -> Any:
-    """Returns what `json.dumps` takes. A value that would not come back as it is, is a `TypeError` naming `place`."""
+    """Returns a value as a node, which is what `json.dumps` takes. docs/format.md describes the nodes.
+
+    Raises:
+        TypeError: the value would not come back as it is. The message calls it `place`.
+    """
     cls, kind = type(value), _KINDS.get(type(value))
     if (cls is int or kind == "fraction") and max(map(int.bit_length, value.as_integer_ratio())) > _MAX_INT_BITS:
         raise TypeError(f"{place} is a number of more than {_MAX_INT_BITS} bits")
@@ -83,15 +87,17 @@ def _npy_of(value: Any, place: str) -> bytes:
 
 
 def _array_in(npy: bytes) -> np.ndarray:
+    """Returns the array in the bytes of a `.npy` file."""
     return np.lib.format.read_array(io.BytesIO(npy), allow_pickle=False, max_header_size=_MAX_HEADER_BYTES)
 
 
 def to_bytes(nodes: dict[str, Any]) -> bytes:
-    """Takes what `node_of` returned, by name."""
+    """Returns the JSON of named nodes, or no bytes if there are none."""
     return json.dumps(nodes, separators=(",", ":")).encode() if nodes else b""
 
 
 def encode_metadata(metadata: Mapping[str, Any] | None) -> bytes:
+    """Returns the JSON of the user's `metadata`, or no bytes if there is none."""
     if metadata is None:
         return b""
     if not isinstance(metadata, Mapping) or not all(isinstance(key, str) for key in metadata):
@@ -100,7 +106,7 @@ def encode_metadata(metadata: Mapping[str, Any] | None) -> bytes:
 
 
 def _as_json_sees(value: Any, depth: int = 0) -> Any:
-    """JSON takes a `Counter` as a dict, an `IntEnum` as a number, and so on."""
+    """Returns a value with each subclass replaced as JSON does: a `Counter` by a dict, an `IntEnum` by an int."""
     if isinstance(value, np.generic) or type(value) in _AS_THEY_ARE or depth > plain_codec.MAX_DEPTH:
         return value
     if isinstance(value, Mapping):
@@ -111,11 +117,13 @@ def _as_json_sees(value: Any, depth: int = 0) -> Any:
 
 
 def decode(data: bytes | memoryview, what: str) -> dict[str, Any]:
+    """Returns the values that `to_bytes` stored, by name. An error calls the data `what`."""
     with parsing(what):
         return {name: _value(node) for name, node in json.loads(bytes(data)).items()} if len(data) else {}
 
 
 def _value(node: Any) -> Any:
+    """Returns the value that a node stands for."""
     if isinstance(node, list):
         return node if _AS_THEY_ARE.issuperset(map(type, node)) else list(map(_value, node))
     if not isinstance(node, dict):

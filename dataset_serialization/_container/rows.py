@@ -1,4 +1,4 @@
-"""The rows of a blob, found through its manifest alone."""
+"""Opens the rows of a blob through its manifest alone, with no TensorFlow."""
 
 import dataclasses
 import hashlib
@@ -19,6 +19,8 @@ from dataset_serialization._rows.rows import Rows
 
 @dataclasses.dataclass(frozen=True)
 class _File:
+    """The file that rows are mapped from. Stored pickles name this class, so it must not move."""
+
     path: str
     digest: str
 
@@ -39,6 +41,8 @@ class _File:
 
 @dataclasses.dataclass(frozen=True)
 class _Bytes:
+    """The blob that rows are views of. Stored pickles name this class, so it must not move."""
+
     blob: bytes = dataclasses.field(repr=False)
     digest: str
 
@@ -53,6 +57,7 @@ class _Bytes:
 
 
 def of_file(path: str, verify: bool) -> Rows:
+    """Returns the rows of the blob in a local file, which it maps."""
     if urls.is_url(path):
         raise ValueError(
             f"load_arrays maps a local file, and {urls.shown(path)!r} is a URL. Download it, or pass its bytes."
@@ -62,6 +67,7 @@ def of_file(path: str, verify: bool) -> Rows:
 
 
 def of_bytes(blob: bytes, verify: bool) -> Rows:
+    """Returns the rows of a blob, as views of its bytes."""
     archive = Archive(blob)
     return _rows(archive, _Bytes(blob, _digest(archive)), verify)
 
@@ -72,17 +78,19 @@ def _mapped(path: str) -> Archive:
 
 
 def _digest(archive: Archive) -> str:
-    """The directory has the checksum of every member, so this takes the same time at any size."""
+    """Returns a digest of a zip's directory. That has every member's checksum, so it is quick at any size."""
     listing = sorted((name, member.file_size, member.CRC) for name, member in archive.members.items())
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
 
 
 def _is_plain_saved_model(archive: Archive) -> bool:
+    """Whether a zip with no manifest looks like a blob of TensorFlow Federated."""
     others = (name for name in archive.members if not name.startswith("variables/"))
     return "saved_model.pb" in archive.members and all(name.endswith((".pb", "/")) for name in others)
 
 
 def _rows(archive: Archive, origin: Any, verify: bool) -> Rows:
+    """Returns the rows of a blob, or raises an error that says how to get a blob that has them."""
     described = manifest.of(archive)
     if described is None and not _is_plain_saved_model(archive):
         raise CorruptDataError(f"The blob lacks its member {manifest.NAME!r}: it is damaged, or is not a dataset.")

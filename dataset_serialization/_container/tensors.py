@@ -1,4 +1,4 @@
-"""Arrays as members of the zip: numbers as they lie in memory, and strings as offsets and bytes."""
+"""Stores arrays as members of the zip: numbers as they lie in memory, and strings as offsets and bytes."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -23,11 +23,15 @@ def member_name(index: int, part: int) -> str:
 
 
 def member(index: int, part: int, data: Buffer | Callable[[], Iterable[Buffer]], size: int) -> zip_writer.Member:
+    """Returns one part of the tensor number `index` as a member that can be mapped."""
     return zip_writer.Member(member_name(index, part), data, size, is_aligned=True)
 
 
 def narrowed(offsets: np.ndarray) -> tuple[np.ndarray, str | None]:
-    """Returns what to store for offsets, and the entry's `steps`. In a small blob they would outweigh short rows."""
+    """Returns the array to store for offsets, and the `steps` of its entry in the manifest.
+
+    A few small offsets are stored as their differences, since 8 bytes each would outweigh short rows.
+    """
     if len(offsets) <= MOST_STEPS:
         steps = np.diff(offsets, prepend=0)
         for dtype in ("uint8", "uint16"):
@@ -37,6 +41,7 @@ def narrowed(offsets: np.ndarray) -> tuple[np.ndarray, str | None]:
 
 
 def longest_of(offsets: np.ndarray) -> int:
+    """Returns the length of the longest string with these offsets, and takes little memory to find it."""
     starts = range(0, len(offsets) - 1, MOST_STEPS)
     return max((int(np.diff(offsets[start : start + MOST_STEPS + 1]).max()) for start in starts), default=0)
 
@@ -74,4 +79,5 @@ def read(archive: Archive, index: int, entry: TensorEntry, *, share: bool, verif
 
 
 def buffers_of(array: Array) -> Iterator[np.ndarray]:
+    """Yields the NumPy arrays that hold an array of numbers or of strings."""
     yield from (array.offsets, array.data) if isinstance(array, strings.Strings) else (array,)

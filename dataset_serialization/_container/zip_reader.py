@@ -44,6 +44,7 @@ class _Source:
             self.size = data.tell()
 
     def at(self, start: int, size: int) -> Buffer:
+        """Returns `size` bytes from `start` on. Those of a buffer are a view."""
         if not 0 <= start <= start + size <= self.size:
             raise CorruptDataError("The blob is cut short, or its zip directory is damaged.")
         if self._view is not None:
@@ -95,6 +96,7 @@ class _Source:
 
 
 def _listing(source: _Source) -> list[zipfile.ZipInfo]:
+    """Returns the entries of a zip's directory, after checking that the source is exactly one zip."""
     beginning = bytes(source.at(0, min(source.size, len(_SQLITE_SIGNATURE))))
     if beginning == _SQLITE_SIGNATURE:
         raise CorruptDataError("This is not a blob but an SQLite file. If it is a store, open it with ClientStore.")
@@ -121,7 +123,12 @@ def _top_folder(names: Collection[str]) -> str:
 
 
 class Archive:
-    """Attributes: size: of the file. members: by name."""
+    """A zip that is open for reading, from a buffer or a binary file.
+
+    Attributes:
+        size: the size of the zip.
+        members: the entries of its directory, by name.
+    """
 
     def __init__(self, data: Any) -> None:
         self._source = _Source(data)
@@ -138,16 +145,18 @@ class Archive:
         self._unchecked = dict.fromkeys(self.members)  # In the file's order, which suits reading ahead.
 
     def size_of(self, name: str) -> int:
+        """Returns the size of a member, or raises `CorruptDataError` if there is none of that name."""
         if name not in self.members:
             raise CorruptDataError(f"The blob lacks its member {name!r}: it is damaged, or is not a dataset.")
         return self.members[name].file_size
 
     def read(self, name: str, limit: int) -> bytes:
+        """Returns the checked contents of a member that may have at most `limit` bytes."""
         limits.check(f"bytes in {name}", self.size_of(name), limit)
         return b"".join(self.chunks(name))
 
     def read_aligned(self, name: str, verify: bool = True) -> np.ndarray:
-        """Returns a copy that TensorFlow can adopt."""
+        """Returns a copy of a member, in memory that TensorFlow can adopt."""
         buffer = memory.aligned_buffer(self.size_of(name))
         view, start = buffer.data, 0
         for chunk in self.chunks(name, verify):
@@ -188,6 +197,7 @@ class Archive:
         self._unchecked.pop(name, None)
 
     def _packed(self, name: str) -> Iterator[Buffer]:
+        """Yields a member's bytes as they lie in the zip, compressed or not."""
         start, size = self.start_of(name), self.members[name].compress_size
         if self._source.is_buffer and size > _CHUNK_BYTES:
             return memory.chunks_of(np.frombuffer(self._source.at(start, size), np.uint8), _CHUNK_BYTES)
@@ -210,6 +220,7 @@ class Archive:
 
 
 def _inflate(packed: Iterator[Buffer], name: str) -> Iterator[bytes]:
+    """Yields deflated data expanded, in chunks of bounded size."""
     inflater = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS)
     try:
         for chunk in packed:

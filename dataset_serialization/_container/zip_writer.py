@@ -47,10 +47,12 @@ class Member:
 
 
 def member(name: str, data: Buffer) -> Member:
+    """Returns a member whose data is at hand."""
     return Member(name, data, len(data))
 
 
 def _checksum(item: Member) -> int:
+    """Returns a member's CRC, which it computes only if that is not known."""
     if item.crc is not None:
         return item.crc
     if not callable(item.data) and (spooled := memory.spool_behind(item.data)):
@@ -75,10 +77,13 @@ def deflated(chunk: Buffer, expanded: int, written: int) -> bytes:
 
 
 def write(members: Iterable[Member], deflate: bool) -> Iterator[Buffer]:
+    """Yields the bytes of a zip of the members. The data of a stored member is passed on, and not copied."""
     return _Writer(deflate).write(members)
 
 
 class _Writer:
+    """Keeps the position and the directory of a zip while it is written."""
+
     def __init__(self, deflate: bool) -> None:
         self._method = DEFLATED if deflate else STORED
         self._offset = self._expanded = 0
@@ -95,7 +100,7 @@ class _Writer:
         return self._deflated(item) if self._method == DEFLATED else self._stored(item)
 
     def _stored(self, item: Member) -> Iterator[Buffer]:
-        """Its header has the checksum, as readers that stream cannot otherwise find where such a member ends."""
+        """Yields an uncompressed member. Its header has the checksum and the size, which streaming readers need."""
         name, start, crc = item.name.encode("ascii"), self._offset, _checksum(item)
         yield self._local_header(name, 0, crc, item.size, item.size >= _LARGE, item.is_aligned)
         if callable(item.data):
@@ -110,6 +115,7 @@ class _Writer:
         self._directory.append(self._central_header(name, 0, crc, (item.size, item.size, start)))
 
     def _deflated(self, item: Member) -> Iterator[Buffer]:
+        """Yields a compressed member, whose checksum and sizes follow its data."""
         name, start, crc = item.name.encode("ascii"), self._offset, 0
         yield self._local_header(name, _SIZES_FOLLOW, 0, 0, item.size > _MAX_32, is_aligned=False)
         first = self._offset
@@ -126,6 +132,7 @@ class _Writer:
         self._directory.append(self._central_header(name, _SIZES_FOLLOW, crc, (item.size, packed, start)))
 
     def _local_header(self, name: bytes, flags: int, crc: int, size: int, large: bool, is_aligned: bool) -> bytes:
+        """Returns the header before a member's data, padded if that data has to be aligned."""
         extra = struct.pack("<2H2Q", 1, 16, size, size) if large else b""
         if is_aligned:
             end = self._offset + LOCAL_HEADER.size + len(name) + len(extra) + _PADDING.size
@@ -137,6 +144,7 @@ class _Writer:
         return LOCAL_HEADER.pack(LOCAL_SIGNATURE, *fields) + name + extra
 
     def _central_header(self, name: bytes, flags: int, crc: int, numbers: tuple[int, int, int]) -> bytes:
+        """Returns a member's entry in the directory. `numbers` are its size, its packed size and its start."""
         large = max(numbers) >= _LARGE
         extra = struct.pack("<2H3Q", 1, 24, *numbers) if large else b""
         size, packed, start = (_MAX_32,) * 3 if large else numbers
@@ -157,6 +165,7 @@ class _Writer:
         return _CENTRAL_HEADER.pack(b"PK\x01\x02", *fields, 0, 0, 0, _REGULAR_FILE, start) + name + extra
 
     def _ending(self) -> bytes:
+        """Returns the directory and the records that end the zip."""
         ending, count, start = b"".join(self._directory), len(self._directory), self._offset
         size = len(ending)
         limits.check_directory(size, count, SizeLimitError)

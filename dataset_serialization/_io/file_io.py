@@ -1,19 +1,26 @@
-"""Opening local paths and URLs, and replacing them atomically."""
+"""Reads files and replaces them atomically, whether they are local or behind a URL.
 
+`resolve` turns a path into a `Location`, of one of three kinds: a local file, a URL that TensorFlow's own file systems
+reach, or a URL for fsspec. TensorFlow and fsspec are imported only when a URL needs them.
+"""
+
+import abc
 import contextlib
 import errno
 import functools
+import importlib
 import itertools
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+import uuid
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
 
-from dataset_serialization._io import gfile, memory, temporary, urls
+from dataset_serialization._io import memory, temporary, urls
 
 Path = str | os.PathLike[str]
 Buffer = bytes | bytearray | memoryview
@@ -21,26 +28,34 @@ Buffer = bytes | bytearray | memoryview
 URL_PATTERN = r"^[a-zA-Z][a-zA-Z0-9+.-]*://"
 _URL = re.compile(URL_PATTERN)
 CHUNK_BYTES = 4 * 2**20
+_ERRNOS_OF_TENSORFLOW = {
+    "DeadlineExceededError": errno.ETIMEDOUT,
+    "NotFoundError": errno.ENOENT,
+    "PermissionDeniedError": errno.EACCES,
+    "UnauthenticatedError": errno.EACCES,
+}
 
 
-def is_url(path: str) -> bool:
+def has_scheme(path: str) -> bool:
+    """Whether a path starts with `scheme://`, so that TensorFlow takes it for a URL. fsspec takes more for one."""
     return bool(_URL.match(path))
 
 
 def is_absolute(path: str) -> bool:
-    return path.startswith("/") or is_url(path)
+    return path.startswith("/") or has_scheme(path)
 
 
 def as_text(path: Path) -> str:
+    """Returns a path as a string, or raises a `TypeError` that names the argument."""
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"path must be a str or a PathLike, not {type(path).__name__}.")
     return os.fsdecode(path)
 
 
 def size_of(path: str) -> int | None:
-    """Returns the size of a file, or None if this user can see no such file. Any other failure is an `OSError`."""
+    """Returns the size of a file as TensorFlow's ops find it, or None if there is none. A failure is an `OSError`."""
     try:
-        return gfile.size_of(path) if is_url(path) else os.path.getsize(path)
+        return _TensorFlowUrl(path).size() if has_scheme(path) else os.path.getsize(path)
     except ValueError:  # No file has such a name.
         return None
     except OSError as error:
@@ -51,27 +66,19 @@ def size_of(path: str) -> int | None:
 
 def local_sizes(paths: Iterable[str]) -> dict[str, int | None]:
     """Returns what `size_of` would, but None for a URL: asking about thousands of those would take minutes."""
-    may_hold_files = functools.cache(lambda folder: not is_url(folder) and size_of(folder + ".") is not None)
+    may_hold_files = functools.cache(lambda folder: not has_scheme(folder) and size_of(folder + ".") is not None)
     return {path: size_of(path) if may_hold_files(path[: path.rfind("/") + 1]) else None for path in paths}
-
-
-def _through_fsspec(path: str, storage_options: urls.StorageOptions) -> urls.Location | None:
-    """Returns None for a local path, and for a URL that TensorFlow's own file system serves."""
-    if urls.is_url(path) and (storage_options is not None or not gfile.reaches(path)):
-        return urls.Location(path, storage_options)
-    return None
 
 
 def open_for_reading(
     path: str, storage_options: urls.StorageOptions = None, read_ahead: bool = True
 ) -> contextlib.AbstractContextManager[Any]:
-    """`read_ahead` is false for a caller that wants only small parts of the file."""
-    if location := _through_fsspec(path, storage_options):
-        return contextlib.closing(urls.Reader(location, read_ahead))
-    return contextlib.closing(gfile.Reader(path)) if is_url(path) else open(path, "rb")
+    """Opens a binary file that can seek. `read_ahead` is false for a caller that wants only small parts of it."""
+    return contextlib.closing(resolve(path, storage_options).open(read_ahead))
 
 
 def read_chunks(path: str) -> Iterator[bytes]:
+    """Yields the contents of a file in pieces of `CHUNK_BYTES`."""
     with open_for_reading(path) as file:
         while chunk := file.read(CHUNK_BYTES):
             yield chunk
@@ -113,25 +120,129 @@ def rename(source: str, target: str, overwrite: bool) -> None:
 
 
 def write_atomically(path: Path, chunks: Iterable[Buffer], *, sync: bool = True, overwrite: bool = True) -> None:
-    with contextlib.closing(Replacement(path)) as replacement:
-        replacement.write(chunks, sync=sync, overwrite=overwrite)
+    """Replaces the file at a path or a URL, as `Location.replace` describes."""
+    with replacing(path) as location:
+        location.replace(chunks, sync=sync, overwrite=overwrite)
 
 
-class Replacement:
-    """New contents for a path or a URL. Until `write` returns the old file stays, and after `close` nothing else does.
+@contextlib.contextmanager
+def replacing(path: Path, storage_options: urls.StorageOptions = None) -> Iterator["Location"]:
+    """Yields a location whose file is about to be replaced. Afterwards none of its temporary files remains."""
+    with contextlib.closing(resolve(as_text(path), storage_options, for_writing=True)) as location:
+        yield location
 
-    A pipe or a device is written to, and not replaced.
+
+def resolve(path: str, storage_options: urls.StorageOptions = None, for_writing: bool = False) -> "Location":
+    """Returns the location of a path or a URL. fsspec serves a URL that has options, or that TensorFlow does not reach.
+
+    Raises:
+        OSError: `for_writing` is set, and a local path is a folder or lies in none.
     """
+    if urls.is_url(path) and (storage_options is not None or not _TensorFlowUrl(path).is_reached()):
+        return _FsspecUrl(urls.Endpoint(path, storage_options))
+    # For writing, only a local file can be synced and can take over a spool.
+    if has_scheme(path) and not (for_writing and path.startswith("file:///")):
+        return _TensorFlowUrl(path)
+    return _LocalFile(path, for_writing)
 
-    def __init__(self, path: Path, storage_options: urls.StorageOptions = None) -> None:
-        given = as_text(path)
-        self._target = given.removeprefix("file://") if given.startswith("file:///") else given
+
+class Location(abc.ABC):
+    """The place of one file."""
+
+    @abc.abstractmethod
+    def open(self, read_ahead: bool) -> Any:
+        """Returns the file, open for reading. It is binary and can seek, and its errors are `OSError`s."""
+
+    @abc.abstractmethod
+    def replace(self, chunks: Iterable[Buffer], *, sync: bool = True, overwrite: bool = True) -> None:
+        """Writes new contents, and only then gives them the name. Until it returns, the old file stays whole.
+
+        Args:
+            sync: whether a local file and its name are on the disk when this returns.
+            overwrite: whether a local file that has the name by then is replaced, or is a `FileExistsError`.
+        """
+
+    def check_writable(self) -> None:  # noqa: B027
+        """Raises now what `replace` would, as far as that can be known, for a caller whose work cannot be repeated."""
+
+    def new_spool(self) -> IO[bytes]:
+        """Returns a temporary file for data that will be a part of the new contents. The caller closes it."""
+        return tempfile.TemporaryFile()
+
+    def close(self) -> None:  # noqa: B027
+        """Removes the temporary files."""
+
+
+class _FsspecUrl(Location):
+    """A URL that fsspec reaches."""
+
+    def __init__(self, endpoint: urls.Endpoint) -> None:
+        self._endpoint = endpoint
+
+    def open(self, read_ahead: bool) -> Any:
+        return urls.Reader(self._endpoint, read_ahead)
+
+    def replace(self, chunks: Iterable[Buffer], *, sync: bool = True, overwrite: bool = True) -> None:
+        self._endpoint.replace(self._endpoint.path, _pieces(chunks))
+        if sync and self._endpoint.is_local:
+            sync_folder(os.path.dirname(self._endpoint.path))
+
+
+class _TensorFlowUrl(Location):
+    """A URL that `tf.io.gfile` reaches."""
+
+    def __init__(self, url: str) -> None:
+        self._url, self._tf = url, importlib.import_module("tensorflow")
+        self._gfile = self._tf.io.gfile
+
+    def _guarded(self, work: Callable[[], Any]) -> Any:
+        """Returns `work()`, and turns TensorFlow's errors into `OSError`s."""
+        try:
+            return work()
+        except self._tf.errors.OpError as error:
+            number = _ERRNOS_OF_TENSORFLOW.get(type(error).__name__, errno.EIO)
+            raise OSError(number, error.message, self._url) from error
+
+    def is_reached(self) -> bool:
+        return self._url.partition("://")[0] in self._guarded(self._gfile.get_registered_schemes)
+
+    def size(self) -> int:
+        return self._guarded(lambda: self._gfile.stat(self._url).length)
+
+    def open(self, read_ahead: bool) -> Any:
+        if not self._guarded(lambda: self._gfile.exists(self._url)):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self._url)
+        return urls.GuardedFile(self._gfile.GFile(self._url, "rb"), self._guarded)  # It opens on first use.
+
+    def replace(self, chunks: Iterable[Buffer], *, sync: bool = True, overwrite: bool = True) -> None:
+        written = f"{self._url}.{uuid.uuid4().hex}.tmp"
+        file = self._gfile.GFile(written, "wb")
+        try:
+            # The file exists only once it has been written to, so there is always a last, empty piece.
+            for piece in itertools.chain(_pieces(chunks), [b""]):  # Their own errors pass as they are.
+                self._guarded(functools.partial(file.write, bytes(piece)))  # GFile takes only bytes, which is a copy.
+            self._guarded(file.close)
+            self._guarded(lambda: self._gfile.rename(written, self._url, overwrite=True))
+        except BaseException:
+            for clean_up in (file.close, lambda: self._gfile.remove(written)):
+                with contextlib.suppress(OSError):
+                    self._guarded(clean_up)
+            raise
+
+
+class _LocalFile(Location):
+    """A path of this machine. A pipe or a device is written to, and not replaced."""
+
+    def __init__(self, path: str, for_writing: bool) -> None:
+        self._target = path.removeprefix("file://")
         self._folder = ""  # Of a file that a rename replaces.
-        self._names: list[str] = []
+        self._names: list[str] = []  # Of the temporary files.
         self._files: dict[str, IO[bytes]] = {}
-        self._location = _through_fsspec(given, storage_options)
-        if self._location or is_url(self._target):
-            return
+        if for_writing:
+            self._find_folder(path)
+
+    def _find_folder(self, given: str) -> None:
+        """Finds the folder in which the new file is written, and removes what killed writers left there."""
         if os.path.isdir(self._target):
             raise IsADirectoryError(errno.EISDIR, "The path is a folder; give the name of a file", given)
         if os.path.isfile(self._target) or not os.path.exists(self._target):
@@ -141,19 +252,22 @@ class Replacement:
                 raise FileNotFoundError(errno.ENOENT, "The folder to save in does not exist", given)
             temporary.remove_abandoned(self._folder)
 
+    def open(self, read_ahead: bool) -> Any:
+        return open(self._target, "rb")
+
     def check_writable(self) -> None:
-        """For a caller whose work cannot be repeated."""
         if self._folder and not os.access(self._folder, os.W_OK):
             self._new_file()  # It raises the system's own error.
 
     def new_spool(self) -> IO[bytes]:
-        """Returns a temporary file for a spool, beside the target if that can be. The caller closes it."""
+        """Returns a temporary file beside the target, so that `replace` can use it without a copy."""
         if not self._folder:
-            return tempfile.TemporaryFile()
+            return super().new_spool()
         name = self._new_file()
         return open(name, "r+b", opener=lambda *_: os.dup(self._files[name].fileno()))
 
     def _new_file(self) -> str:
+        """Creates a locked temporary file beside the target, with the target's permissions, and returns its name."""
         name = os.path.join(self._folder, f".{temporary.new_name()}")
         self._names.append(name)  # First, so that an interrupt at any moment leaves nothing.
         self._files[name] = open(temporary.create_file(name), "r+b")  # noqa: SIM115
@@ -161,36 +275,27 @@ class Replacement:
             shutil.copymode(self._target, name)
         return name
 
-    def write(self, chunks: Iterable[Buffer], *, sync: bool = True, overwrite: bool = True) -> None:
-        """Writes the contents, and then gives them the name.
-
-        Args:
-            sync: whether a local file and its name are on the disk when this returns.
-            overwrite: whether a local file that has the name by then is replaced, or is a `FileExistsError`.
-        """
-        if self._location:
-            self._location.replace(self._location.path, _pieces(chunks))
-            if sync and self._location.is_local:
-                sync_folder(os.path.dirname(self._location.path))
-        elif is_url(self._target):
-            gfile.replace(self._target, _pieces(chunks))
-        elif not self._folder:
+    def replace(self, chunks: Iterable[Buffer], *, sync: bool = True, overwrite: bool = True) -> None:
+        if not self._folder:
             with open(self._target, "wb") as stream:
                 stream.writelines(_pieces(chunks))
-        else:
-            name, rest = self._begin(iter(chunks))
-            file = self._files[name]
-            self._remove(spool for spool in self._names if spool != name)  # They are mapped by now.
-            file.writelines(_pieces(rest))
-            file.truncate()
-            if sync:
-                os.fsync(file.fileno())
-            rename(name, self._target, overwrite)
-            if sync:
-                sync_folder(self._folder)
+            return
+        name, rest = self._begin(iter(chunks))
+        file = self._files[name]
+        self._remove(spool for spool in self._names if spool != name)  # They are mapped by now.
+        file.writelines(_pieces(rest))
+        file.truncate()
+        if sync:
+            os.fsync(file.fileno())
+        rename(name, self._target, overwrite)
+        if sync:
+            sync_folder(self._folder)
 
     def _begin(self, chunks: Iterator[Buffer]) -> tuple[str, Iterator[Buffer]]:
-        """If the contents start with a header and then a whole spool, the spool's file is used, and not copied."""
+        """Returns the temporary file to write, and the chunks that it still lacks.
+
+        If the contents start with a header and then a whole spool, the spool's file is used, and not copied.
+        """
         first = list(itertools.islice(chunks, 2)) if self._files else []
         spooled = memory.spool_behind(first[1]) if len(first) == 2 and len(first[0]) == memory.SPOOL_START else None
         if spooled is None or spooled.name not in self._files:
@@ -213,4 +318,5 @@ class Replacement:
 
 
 def _pieces(chunks: Iterable[Buffer]) -> Iterator[memoryview]:
+    """Returns the chunks cut into pieces of at most `CHUNK_BYTES`."""
     return itertools.chain.from_iterable(map(slices, chunks))

@@ -1,7 +1,10 @@
-"""Temporary files and folders. Each is locked while it is in use, so a later process can remove a killed one's."""
+"""Makes temporary files and folders, and removes those that a killed process left behind.
+
+Each is locked while it is in use, so a later process can tell which are abandoned. On a system without `fcntl`, nothing
+is locked and nothing of another process is removed.
+"""
 
 import contextlib
-import fcntl
 import os
 import platform
 import re
@@ -12,6 +15,11 @@ import uuid
 import weakref
 import zlib
 
+try:
+    import fcntl
+except ImportError:  # Windows has none.
+    fcntl = None  # type: ignore[assignment]
+
 _MACHINE = f"{zlib.crc32(os.fsencode(platform.node())):08x}"
 _NAME = re.compile(r"\.?dataset_serialization_([0-9a-f]{8})_[0-9a-f]{32}\.tmp")
 _OTHER_MACHINES_SECONDS = 7 * 24 * 3600  # A shared disk may not show their locks.
@@ -20,6 +28,7 @@ _next_sweep = ("", 0.0)  # The last folder, and when it is due again.
 
 
 def new_name() -> str:
+    """Returns a unique name that `remove_abandoned` recognizes."""
     return f"dataset_serialization_{_MACHINE}_{uuid.uuid4().hex}.tmp"
 
 
@@ -32,9 +41,13 @@ def create_file(path: str) -> int:
 
 
 def _lock(descriptor: int, path: str) -> bool:
-    """Returns False, and closes the descriptor, if another process has removed the new file before it was locked."""
-    with contextlib.suppress(OSError):  # Where nobody can lock, nobody removes.
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    """Locks a new file or folder, and returns whether it still exists.
+
+    Another process may have removed it before it was locked. The descriptor is then closed.
+    """
+    if fcntl:
+        with contextlib.suppress(OSError):  # Where nobody can lock, nobody removes.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
     if os.path.exists(path):
         return True
     os.close(descriptor)
@@ -42,9 +55,10 @@ def _lock(descriptor: int, path: str) -> bool:
 
 
 def remove_abandoned(folder: str) -> None:
+    """Removes this user's temporary files and folders in `folder` that no process has locked."""
     global _next_sweep
     started = time.thread_time()
-    if _next_sweep[0] == folder and time.monotonic() < _next_sweep[1]:
+    if not fcntl or (_next_sweep[0] == folder and time.monotonic() < _next_sweep[1]):
         return
     names = []
     with contextlib.suppress(OSError):
@@ -68,7 +82,7 @@ def _remove_unless_locked(path: str, is_local: bool) -> None:
 
 
 class _Home:
-    """Holds all of a process's folders, so that they need only one open file for their lock."""
+    """A locked folder that holds all of a process's folders, so that they need only one open file."""
 
     def __init__(self, parent: str) -> None:
         remove_abandoned(parent)

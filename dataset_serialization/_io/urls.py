@@ -1,4 +1,4 @@
-"""Files that fsspec reaches. Its errors are sorted by their cause here, and lose any credentials."""
+"""Reaches files through fsspec. Its errors are sorted by their cause here, and lose any credentials."""
 
 import contextlib
 import ctypes
@@ -39,7 +39,7 @@ _held_over_forks: list[list[Any]] = []
 
 
 def _hold_filesystems() -> None:
-    """Runs before a fork, since fsspec lets go of its file systems as soon as the child starts."""
+    """Keeps the file systems alive over a fork, since fsspec lets go of them as soon as the child starts."""
     _held_over_forks.append([each() for each in _filesystems.valuerefs()])
 
 
@@ -53,13 +53,14 @@ def _never_close_inherited() -> None:
             finalizer.detach()
 
 
-os.register_at_fork(
-    before=_hold_filesystems, after_in_parent=_held_over_forks.pop, after_in_child=_never_close_inherited
-)
+if hasattr(os, "register_at_fork"):  # Windows cannot fork.
+    os.register_at_fork(
+        before=_hold_filesystems, after_in_parent=_held_over_forks.pop, after_in_child=_never_close_inherited
+    )
 
 
 def is_url(text: str) -> bool:
-    """True also for fsspec's chains, such as `zip://::s3://bucket/a.zip`."""
+    """Whether fsspec takes the text for a URL, which includes chains such as `zip://::s3://bucket/a.zip`."""
     return bool(_URL.match(text))
 
 
@@ -76,8 +77,8 @@ class _Connected(NamedTuple):
     path: str
 
 
-class Location:
-    """A URL or a local path, with what fsspec needs to reach it. It pickles with its credentials.
+class Endpoint:
+    """An fsspec file system, and the path in it of a URL or a local path. It pickles with its credentials.
 
     A cache in the URL, such as `simplecache::`, serves only `call_cache`. All else goes past it.
 
@@ -98,7 +99,7 @@ class Location:
         self._protocols = set(_each_string(self._first.filesystem.protocol))
 
     def __reduce__(self) -> Any:
-        return Location, (self.url, self.options)
+        return Endpoint, (self.url, self.options)
 
     def __repr__(self) -> str:
         return f"<{self.shown}>"
@@ -114,7 +115,7 @@ class Location:
 
     @property
     def is_plain_disk(self) -> bool:
-        """False for a subclass of the local file system, whose methods have to be called, and under a cache."""
+        """Whether `os` can be used in place of fsspec: not so under a cache, or for a subclass of the local system."""
         return self._first.cache is None and type(self._first.filesystem).__module__ == "fsspec.implementations.local"
 
     @property
@@ -130,6 +131,7 @@ class Location:
         self._pid = os.getpid()
 
     def _connect(self) -> _Connected:
+        """Returns a file system for the URL, or raises an error that says what to install."""
         import fsspec  # Slow to import, and not needed for a local file.
         from fsspec.implementations.cached import CachingFileSystem
         from fsspec.implementations.dirfs import DirFileSystem
@@ -160,6 +162,7 @@ class Location:
         return _Connected(filesystem, cache, path)
 
     def _connected(self) -> _Connected:
+        """Returns a file system that this thread of this process may use."""
         if self._pid != os.getpid():  # A forked child cannot use its parent's connections.
             self._start()
         if self._first.filesystem.async_impl or self.is_local:
@@ -169,12 +172,12 @@ class Location:
         return self._threads.own
 
     def call(self, work: Callable[[Any], T]) -> T:
-        """Gives `work` the file system, and raises as `guarded` does."""
+        """Returns `work(filesystem)`, and raises as `guarded` does."""
         filesystem = self._connected().filesystem
         return self.guarded(lambda: work(filesystem))
 
     def call_cache(self, work: Callable[[Any], T]) -> T:
-        """As `call`, through the URL's cache if it has one."""
+        """Does what `call` does, through the URL's cache if it has one."""
         cache = self._connected().cache
         if cache is None:
             return self.call(work)
@@ -182,7 +185,7 @@ class Location:
             return self.guarded(lambda: work(cache))
 
     def read(self, work: Callable[[Any], T]) -> T:
-        """As `call`, for work that changes nothing and so can be tried again."""
+        """Does what `call` does, and tries again after a lost connection. `work` must change nothing."""
         return self.retrying(lambda: self.call(work))
 
     def retrying(self, attempt: Callable[[], T]) -> T:
@@ -194,7 +197,10 @@ class Location:
         return attempt()
 
     def guarded(self, work: Callable[[], T]) -> T:
-        """Raises `FileNotFoundError`, `PermissionError`, `ConnectionError` or, for any other cause, `OSError`."""
+        """Returns `work()`, and translates its errors.
+
+        They become `FileNotFoundError`, `PermissionError`, `ConnectionError` or, for any other cause, `OSError`.
+        """
         try:
             return work()
         except (MemoryError, Warning):
@@ -204,6 +210,7 @@ class Location:
         raise sorted_error  # Out here, so that no traceback shows the library's own error, which may hold credentials.
 
     def _sorted(self, error: Exception) -> OSError:
+        """Returns the builtin error that stands for a library's."""
         causes = list(_causes(error))
         said = self._without_secrets("; ".join(f"{type(cause).__name__}: {cause}" for cause in causes))[:1000]
         # fsspec's HTTP file system says "not found" for every failure, so the cause decides.
@@ -221,6 +228,7 @@ class Location:
         return OSError(number if isinstance(number, int) else errno.EIO, f"Cannot use {self.shown!r}: {said}")
 
     def _without_secrets(self, text: str) -> str:
+        """Returns the text with every credential of the URL and of the options blanked out."""
         secrets = set(_each_string(self.options))
         for match in _USER.finditer(self.url):
             secrets.update(match[0][:-1].split(":", 1))
@@ -302,6 +310,7 @@ class Location:
         return {"IfMatch": etag} if etag else {}
 
     def _forget_cached(self, path: str) -> None:
+        """Drops a file that has been replaced from the URL's cache."""
         if cache := self._connected().cache:
             with contextlib.suppress(OSError):
                 cache.pop_from_cache(path)
@@ -309,27 +318,14 @@ class Location:
                     os.remove(copy)
 
 
-class Reader:
-    """A binary file that can seek. Without `read_ahead`, it fetches only the bytes that are read."""
+class GuardedFile:
+    """A binary file that can seek, whose calls go through `guarded`, which translates their errors."""
 
-    def __init__(self, location: Location, read_ahead: bool) -> None:
-        caching = {"cache_type": "readahead" if read_ahead else "none", "block_size": _READ_AHEAD_BYTES}
-        # s3fs answers from an earlier listing of the folder, which lacks a file that has come or changed since.
-        location.call(lambda filesystem: filesystem.invalidate_cache(location.path))
-        self._location, self._guarded = location, location.guarded
-        self._file = location.retrying(
-            lambda: location.call_cache(lambda filesystem: filesystem.open(location.path, "rb", **caching))
-        )
+    def __init__(self, file: Any, guarded: Callable[[Callable[[], Any]], Any]) -> None:
+        self._file, self._guarded = file, guarded
 
     def read(self, size: int = -1) -> bytes:
-        start = self.tell()
-
-        def attempt() -> bytes:
-            if self.tell() != start:
-                self.seek(start)
-            return self._guarded(lambda: self._file.read(size))
-
-        return self._location.retrying(attempt)
+        return self._guarded(lambda: self._file.read(size))
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> None:
         self._guarded(lambda: self._file.seek(offset, whence))
@@ -341,7 +337,32 @@ class Reader:
         self._guarded(self._file.close)
 
 
+class Reader(GuardedFile):
+    """The file at an endpoint, which tries a failed read again. Without `read_ahead` it fetches only what is read."""
+
+    def __init__(self, endpoint: Endpoint, read_ahead: bool) -> None:
+        caching = {"cache_type": "readahead" if read_ahead else "none", "block_size": _READ_AHEAD_BYTES}
+        # s3fs answers from an earlier listing of the folder, which lacks a file that has come or changed since.
+        endpoint.call(lambda filesystem: filesystem.invalidate_cache(endpoint.path))
+        file = endpoint.retrying(
+            lambda: endpoint.call_cache(lambda filesystem: filesystem.open(endpoint.path, "rb", **caching))
+        )
+        super().__init__(file, endpoint.guarded)
+        self._endpoint = endpoint
+
+    def read(self, size: int = -1) -> bytes:
+        start = self.tell()
+
+        def attempt() -> bytes:
+            if self.tell() != start:
+                self.seek(start)
+            return GuardedFile.read(self, size)
+
+        return self._endpoint.retrying(attempt)
+
+
 def _each_string(value: Any) -> Iterator[str]:
+    """Yields each string in a nest of options that may be a secret."""
     if isinstance(value, str):
         yield value
         yield from (word for word in value.split()[1:] if len(word) >= 8)  # As in "Bearer TOKEN".
@@ -353,6 +374,7 @@ def _each_string(value: Any) -> Iterator[str]:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yields an error and its nearest causes."""
     for _ in range(3):
         if error is not None:
             yield error

@@ -190,7 +190,7 @@ class _Reader:
         if path is None:
             return payloads.from_safetensors(self._bytes(node, depth))
         try:
-            if file_io.is_url(path):
+            if file_io.has_scheme(path):
                 return payloads.from_safetensors(side_files.read(path))
             return payloads.map_safetensors(path)
         except SerializationError:

@@ -29,7 +29,7 @@ class SideFiles:
     """The side files of one document, during one save or one load."""
 
     def __init__(self, document: str) -> None:
-        self._is_local = not file_io.is_url(document)
+        self._is_local = not file_io.has_scheme(document)
         # A save follows a symbolic link, so the side files lie beside the link's target.
         self._document = os.path.realpath(document) if self._is_local else document
         self._used: set[str] = set()

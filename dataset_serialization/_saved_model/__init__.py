@@ -1,1 +1,1 @@
-"""A pipeline as the members of a blob: the SavedModel shell, tensors, files, and the blobs of other writers."""
+"""Lays a pipeline out as the members of a blob, and reads them back: the SavedModel, the tensors and the files."""

@@ -1,4 +1,10 @@
-"""Removes from functions all that varies between two builds of one pipeline, or that older readers refuse."""
+"""Removes from functions all that varies between two builds of one pipeline, or that older readers refuse.
+
+    before: __inference_Dataset_map_lambda_4711: dense_3/MatMul = MatMul(args_0, ...) on /device:GPU:0
+    after:  Dataset_map_lambda_0:                MatMul_2 = MatMul(argument_0, ...)
+
+So equal pipelines give equal bytes, and equal fingerprints.
+"""
 
 import re
 from collections.abc import Sequence
@@ -29,7 +35,7 @@ _TFRECORD_BUFFER_BYTES = 256 * 2**10
 
 
 def function_names(names: Sequence[str]) -> dict[str, str]:
-    """Keeps the words of each name, and numbers the names in their order."""
+    """Returns the stored name of each function: the words of its own name, and its position."""
     return {name: f"{_words(name)}_{index}" for index, name in enumerate(names)}
 
 
@@ -38,7 +44,10 @@ def _words(name: str) -> str:
 
 
 def normalize(functions: Sequence[protos.FunctionDef], names: dict[str, str]) -> None:
-    """Takes the pipeline's functions and, last, the pipeline itself, which is not in `names`."""
+    """Rewrites functions in place, and gives them their new `names`.
+
+    The last of them may be the pipeline itself, which is not in `names`.
+    """
     outputs = {
         function.signature.name: {output.name: f"output_{i}" for i, output in enumerate(function.signature.output_arg)}
         for function in functions
@@ -69,7 +78,7 @@ def _drop(attrs: dict[str, protos.AttrValue]) -> None:
 
 
 def _spell_out_buffer_sizes(function: protos.FunctionDef) -> None:
-    """TensorFlow 2.22 writes -1 for the default, which 2.14 refuses."""
+    """Gives each TFRecord reader a real buffer size. TensorFlow 2.22 writes -1 for the default, which 2.14 refuses."""
     for reader in [definition for definition in function.node_def if definition.op in stage_table.TF_RECORDS]:
         source = next((d for d in function.node_def if reader.input[2] == f"{d.name}:output:0"), None)
         if source and source.op == "Const" and tf.make_ndarray(source.attr["value"].tensor) == -1:
@@ -79,7 +88,7 @@ def _spell_out_buffer_sizes(function: protos.FunctionDef) -> None:
 
 
 def _rename_nodes(function: protos.FunctionDef, outputs: dict[str, dict[str, str]]) -> None:
-    """Node names hold the numbered names of Keras layers."""
+    """Numbers the arguments, nodes and outputs of a function, whose names hold the numbers of Keras layers."""
     signature = function.signature
     names: dict[str, str] = {}
     call_outputs: dict[str, dict[str, str]] = {}
@@ -116,6 +125,7 @@ def _rename_nodes(function: protos.FunctionDef, outputs: dict[str, dict[str, str
 
 
 def _clean(definition: protos.NodeDef, names: dict[str, str]) -> None:
+    """Removes a node's device, debugging notes and default attributes, and renames the functions that it calls."""
     op, attrs = definition.op, definition.attr
     known = ops.signature(op)
     definition.device = ""
@@ -135,5 +145,6 @@ def _clean(definition: protos.NodeDef, names: dict[str, str]) -> None:
 
 
 def _is_implied(key: str, value: protos.AttrValue, default: protos.AttrValue) -> bool:
+    """Whether an attribute can be left out without changing what the node does."""
     # A name that the user gave a stage has no colon; `RangeDataset:2` is TensorFlow's.
     return value == default or (key == "metadata" and b":" in protos.DatasetMetadata.FromString(value.s).name)

@@ -1,4 +1,4 @@
-"""Embedded files as members of the zip, and the folder that the reader unpacks them to."""
+"""Writes embedded files as members of the zip, and unpacks them to a folder for the reader."""
 
 import functools
 import os
@@ -23,6 +23,7 @@ _MAX_METADATA_BYTES = 2**20
 
 
 def subfolder(group: int) -> str:
+    """Returns the folder among the assets that holds the files of one path function."""
     return f"files/{group}"
 
 
@@ -34,12 +35,14 @@ def _places(entries: Sequence[FileEntry]) -> list[str]:
 
 
 def entries(groups: Sequence[Sequence[File]]) -> list[FileEntry]:
+    """Returns the manifest's entry for each embedded file. A group is the files of one path function."""
     for file in (file for files in groups for file in files if not manifest.is_plain_name(file.inside)):
         raise SerializationError(f"{file.source!r} is not a file of Dataset.save. Move it out of the folder.")
     return [FileEntry(f.path, f.size or 0, f.inside, group) for group, files in enumerate(groups) for f in files]
 
 
 def members(groups: Sequence[Sequence[File]]) -> Iterator[zip_writer.Member]:
+    """Yields a member for each embedded file, which is read only when the member is written."""
     for file, place in zip((file for files in groups for file in files), _places(entries(groups)), strict=True):
         yield zip_writer.Member(f"{ASSETS}/{place}", functools.partial(_contents, file), file.size or 0)
 
@@ -54,7 +57,7 @@ def _contents(file: File) -> Iterator[bytes]:
 
 
 def check_present(archive: Archive, files: Sequence[FileEntry]) -> list[tuple[FileEntry, str]]:
-    """Returns each embedded file with its place."""
+    """Returns each embedded file with its place, after checking that the zip has it at the declared size."""
     placed = list(zip(files, _places(files), strict=True))
     folders = {
         place.rsplit("/", depth)[0] for entry, place in placed for depth in range(1, 2 + entry.inside.count("/"))
@@ -116,7 +119,7 @@ def warn_about_outside(sizes: Mapping[str, int | None], path_map: path_maps.Rule
     paths = list(map(os.fsdecode, path_maps.apply(path_map, list(map(os.fsencode, sizes))))) if path_map else sizes
     problems, found = [], file_io.local_sizes(paths)
     for path, size in zip(paths, sizes.values(), strict=True):
-        if found[path] is None and not file_io.is_url(path):
+        if found[path] is None and not file_io.has_scheme(path):
             problems.append(f"{path!r} is missing")
         elif None not in (size, found[path]) and size != found[path]:
             problems.append(f"{path!r} differs: it has {found[path]} bytes, and had {size}")

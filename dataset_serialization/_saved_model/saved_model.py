@@ -1,4 +1,4 @@
-"""The SavedModel around a pipeline: the least that `tf.saved_model.load` needs to give a `dataset_fn`."""
+"""Wraps a pipeline in the least SavedModel from which `tf.saved_model.load` gives a `dataset_fn`."""
 
 import functools
 import inspect
@@ -39,6 +39,7 @@ def encode(
 
 
 def decode(data: bytes) -> tuple[protos.FunctionDef, Library]:
+    """Returns the function that builds the pipeline, and the functions that it calls, from `saved_model.pb`."""
     [graph] = protos.SavedModel.FromString(data).meta_graphs
     library = graph_defs.library_of(graph.graph_def)
     del library[_DATASET_FN]
@@ -46,10 +47,12 @@ def decode(data: bytes) -> tuple[protos.FunctionDef, Library]:
 
 
 def _in_assets(current: protos.FunctionDef, group: int) -> protos.FunctionDef:
+    """Returns a path function that finds embedded files among the assets, as plain TensorFlow needs."""
     return path_functions.named_like(path_functions.in_assets(file_members.subfolder(group)), current)
 
 
 def _fill_dataset_fn(function: protos.FunctionDef, entries: Sequence[TensorEntry], has_files: bool) -> None:
+    """Builds the function that plain TensorFlow calls. It reads the large tensors, and calls the pipeline."""
     folder = Node(ARGUMENT)
     loaded = [tensor_members.loading_nodes(folder, *numbered) for numbered in enumerate(entries)]
     call = make(
@@ -68,7 +71,7 @@ def _fill_dataset_fn(function: protos.FunctionDef, entries: Sequence[TensorEntry
 
 @functools.lru_cache(maxsize=64)
 def _shell(element_spec: str, entries: tuple[TensorEntry, ...], has_files: bool) -> bytes:
-    """Returns all but the pipeline's own functions, which depends only on types and shapes."""
+    """Returns the SavedModel without the pipeline's own functions. That depends only on types and shapes."""
     model = protos.SavedModel(saved_model_schema_version=1)
     graph = model.meta_graphs.add()
     graph.meta_info_def.tags.append(tf.saved_model.SERVING)
@@ -102,7 +105,7 @@ def _shell(element_spec: str, entries: tuple[TensorEntry, ...], has_files: bool)
 
 @functools.cache
 def empty_checkpoint() -> dict[str, bytes]:
-    """The loader wants a checkpoint, though there is no variable to restore. Returns its files by name."""
+    """Returns the files of a checkpoint with no variables, by name. TensorFlow's loader insists on one."""
     folder = f"ram://{uuid.uuid4().hex}"
     objects = tf.constant(protos.TrackableObjectGraph(nodes=[{}]).SerializeToString())
     tf.raw_ops.SaveV2(
@@ -144,6 +147,7 @@ def _fill_signature(value: protos.StructuredValue, spec: Any, depth: int = 0) ->
 
 
 def _fill_container(value: protos.StructuredValue, spec: Any, depth: int) -> None:
+    """Describes a container as a dict, a namedtuple or a tuple, whichever comes nearest."""
     names, children = containers.children(spec) if depth < _MAX_DEPTH else (None, specs.flatten(spec))
     if names is not None and isinstance(spec, Mapping) and all(type(name) is str and _is_utf8(name) for name in names):
         value.dict_value.SetInParent()

@@ -1,4 +1,4 @@
-"""Large tensors as members of the zip, beside the graph."""
+"""Writes large tensors as members of the zip, beside the graph, and reads them back."""
 
 import functools
 import math
@@ -68,12 +68,14 @@ class Encoded:
         self.entry = TensorEntry(value.dtype.name, tuple(value.shape), encoding, len(self._parts), steps, longest)
 
     def _add_array(self, array: Any, is_offsets: bool) -> str | None:
+        """Adds an array as a part. Returns the dtype of its steps if it is offsets that are stored as such."""
         array, steps = stored_tensors.narrowed(array) if is_offsets and len(array) else (array, None)
         self._parts.append(functools.partial(strings.bytes_of, array))
         self.sizes.append(array.nbytes)
         return steps
 
     def _add_strings(self, value: tf.Tensor | tensors.Deferred) -> tuple[str | None, int]:
+        """Adds the offsets and the bytes of strings. Returns the offsets' steps, and the longest length."""
         if isinstance(value, tensors.Deferred):
             held = value.array.trimmed()
             offsets, data = held.offsets, functools.partial(strings.bytes_of, held.data)
@@ -89,6 +91,7 @@ class Encoded:
         return steps, longest
 
     def member(self, index: int, part: int) -> zip_writer.Member:
+        """Returns one part as a member. `index` is the number of this tensor."""
         data = self._parts[part]()
         return stored_tensors.member(index, part, data, self.sizes[part] if self.sizes else len(data))
 
@@ -112,11 +115,15 @@ def _joined(tensor: tf.Tensor, offsets: np.ndarray) -> bytes | Callable[[], Iter
 
 
 def _whole(flat: tf.Tensor) -> Callable[[], bytes]:
+    """Returns a function that encodes a tensor as one `TensorProto`."""
     return lambda: tf.io.serialize_tensor(flat).numpy()
 
 
 def _variant_parts(flat: tf.Tensor) -> list[Callable[[], bytes | memoryview]]:
-    """Parts of one length, as variants can be stacked but not concatenated. The last value fills the last part."""
+    """Returns a function for each part of a vector of variants, which encodes that part.
+
+    The parts have one length, as variants can be stacked but not concatenated. The last value fills up the last part.
+    """
     count = len(flat)
     parts = max(1, math.ceil(count / _VARIANTS_IN_PART))
     length = math.ceil(count / parts)
@@ -128,6 +135,7 @@ def _variant_parts(flat: tf.Tensor) -> list[Callable[[], bytes | memoryview]]:
 
 
 def _encode_variants(values: tf.Tensor) -> bytes:
+    """Returns variants as a serialized `TensorProto`, after checking that it can be read back."""
     if (proto := tensors.variants_as_proto(values)) is None:
         raise graph_defs.too_large_for_protobuf(f"A run of {len(values)} ragged, sparse or other composite values")
     try:
@@ -141,7 +149,10 @@ def _encode_variants(values: tf.Tensor) -> bytes:
 
 
 def read(archive: Archive, index: int, entry: TensorEntry, mapped: bool, verify: bool) -> Callable[[], Any]:
-    """Reads and checks a tensor's members. The result gives a tensor or a `Deferred`, once TensorFlow may see them."""
+    """Reads and checks a tensor's members, and returns a function that gives the tensor or a `Deferred`.
+
+    The caller waits with that call until every checksum has passed, so that TensorFlow never parses damaged bytes.
+    """
     with parsing("the manifest"):
         dtype = tf.as_dtype(entry.dtype)
     if entry.encoding == PROTO:
@@ -155,6 +166,7 @@ def read(archive: Archive, index: int, entry: TensorEntry, mapped: bool, verify:
 
 
 def why_not_mappable(archive: Archive, described: manifest.Manifest) -> str | None:
+    """Returns why a blob cannot be mapped, in words that follow "it", or None if it can."""
     members = {name: member for name, member in archive.members.items() if name.startswith(stored_tensors.FOLDER)}
     if described.format_version < 2:
         return "is in version 1 of the format" if described.format_version else "is one of TensorFlow Federated"
@@ -166,6 +178,7 @@ def why_not_mappable(archive: Archive, described: manifest.Manifest) -> str | No
 
 
 def _parse(parts: list[bytes], dtype: tf.DType, shape: Sequence[int]) -> tf.Tensor:
+    """Returns the tensor whose parts are serialized `TensorProto`s. It empties `parts`, to free them early."""
     with parsing("a tensor of the blob"):
         values = []
         while parts:

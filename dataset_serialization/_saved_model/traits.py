@@ -1,4 +1,4 @@
-"""What a dataset's Python object holds besides its stages: public attributes, and the size of a last `batch`."""
+"""Carries what a dataset's Python object holds besides its stages: public attributes, and a last batch size."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,12 @@ _SIZE_BYTES = 8
 
 
 class Traits(NamedTuple):
-    """Attributes: attributes: as `notes.to_bytes` returns them. batch_size: what `_batch_size` holds, or 0."""
+    """The traits of one dataset.
+
+    Attributes:
+        attributes: as `notes.to_bytes` returns them.
+        batch_size: what the object's `_batch_size` holds, or 0.
+    """
 
     attributes: bytes = b""
     batch_size: int = 0
@@ -28,15 +33,18 @@ class Traits(NamedTuple):
 
     @classmethod
     def unpacked(cls, data: bytes | memoryview) -> "Traits":
+        """Returns the traits that `packed` stored."""
         return cls(bytes(data[_SIZE_BYTES:]), int.from_bytes(data[:_SIZE_BYTES], "little"))
 
     def decoded(self) -> dict[str, object]:
+        """Returns the attributes by name, after checking that none of them is private."""
         attributes = notes.decode(self.attributes, "the dataset's attributes")
         if not all(map(_is_public, attributes)) or not 0 <= self.batch_size < 2**63:
             raise CorruptDataError("The dataset's attributes hold a private name, or its batch size is not valid.")
         return attributes
 
     def give_to(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        """Sets the traits on a dataset, and returns it."""
         for name, value in self.decoded().items() if any(self) else ():
             if hasattr(type(dataset), name):
                 warn(f"The attribute {name!r} is left out, as it would hide the method of that name.")
@@ -61,6 +69,7 @@ def _is_public(name: str) -> bool:
 
 
 def _encoded_attributes(dataset: tf.data.Dataset) -> bytes:
+    """Returns a dataset's public attributes as JSON. One that is not plain data is left out, with a warning."""
     nodes = {}
     for name in sorted(filter(_is_public, list(vars(dataset)))):
         try:

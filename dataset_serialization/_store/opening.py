@@ -24,7 +24,7 @@ def is_store(path: file_io.Path) -> bool:
     if not names_a_folder(name):
         return database.is_sqlite_file(name)
     try:
-        location = urls.Location(name)
+        location = urls.Endpoint(name)
     except (ImportError, ValueError):  # TensorFlow may still have a file system for it.
         return file_io.size_of(f"{name.rstrip('/')}/{ROOT}") is not None
     try:
@@ -43,7 +43,7 @@ def open_source(
     name = file_io.as_text(path)
     if not names_a_folder(name):
         return SqliteStore(path, writable=mode != "r", create=mode != "r", timeout=timeout)
-    location = urls.Location(name, storage_options)
+    location = urls.Endpoint(name, storage_options)
     if mode == "r":
         return PublishedStore(location)
     if not urls.is_url(name) and not os.path.exists(os.path.join(name, ROOT)):
@@ -54,7 +54,7 @@ def open_source(
 def reopen(state: Mapping[str, Any]) -> ClientSource:
     """Opens the store that `ClientSource.state` described. It neither creates nor empties one."""
     if "url" in state:
-        return PublishedStore(urls.Location(state["url"], state["storage_options"]), state["root"])
+        return PublishedStore(urls.Endpoint(state["url"], state["storage_options"]), state["root"])
     return SqliteStore(state["path"], writable=state["writable"], timeout=state["timeout"])
 
 

@@ -1,1 +1,1 @@
-"""Every use of a name that TensorFlow does not export."""
+"""Holds every use of TensorFlow's private names, so that a new version of it can break only this package."""

@@ -1,4 +1,7 @@
-"""The Python functions behind `from_generator`, `py_function` and `numpy_function`, which a graph names by token."""
+"""Finds, watches and pickles the Python functions of `from_generator`, `py_function` and `numpy_function`.
+
+A graph names such a function by a token, which TensorFlow looks up in a registry of this process.
+"""
 
 import contextlib
 import operator
@@ -70,7 +73,7 @@ def behind(token: str) -> Any:
 
 
 def register(callback: Any) -> str:
-    """Returns a token for what `behind` gave. TensorFlow does not keep the callback alive."""
+    """Registers what `behind` gave, and returns its new token. TensorFlow does not keep the callback alive."""
     return script_ops._py_funcs.insert(callback)
 
 
@@ -88,7 +91,7 @@ def reduction(value: Any) -> Any:
 
 
 class _Call:
-    """Is unpickled as the result of a call. The pickle then names no private part of this package."""
+    """An object that is unpickled as the result of a call, so that the pickle names nothing of this package."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._reduction = function, arguments

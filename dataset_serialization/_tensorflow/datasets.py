@@ -1,4 +1,4 @@
-"""What TensorFlow keeps private about dataset objects."""
+"""Reads and sets what TensorFlow keeps private about dataset objects."""
 
 import contextlib
 import threading
@@ -32,6 +32,7 @@ def keeps_spec(dataset: tf.data.Dataset) -> bool:
 
 
 def variant_of(dataset: tf.data.Dataset) -> tf.Tensor:
+    """Returns the tensor that stands for a dataset in TensorFlow's runtime."""
     return dataset._variant_tensor
 
 
@@ -45,6 +46,7 @@ def batch_size_of(dataset: tf.data.Dataset) -> int:
 
 
 def set_batch_size(dataset: tf.data.Dataset, size: int) -> None:
+    """Makes a dataset show a batch size where `batch_size_of` looks for it."""
     with tf.init_scope():
         dataset._batch_size = tf.constant(size, tf.int64)
 
@@ -83,6 +85,7 @@ def as_v1(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 
 def overrides_iteration(dataset: tf.data.Dataset) -> bool:
+    """Whether the dataset's class has an `__iter__` of its own, so that its graph may give other elements."""
     while type(dataset).__iter__ is dataset_ops.DatasetV1Adapter.__iter__:
         dataset = dataset._dataset
     return type(dataset).__iter__ is not Dataset.__iter__
@@ -96,6 +99,8 @@ def set_graph_options(dataset: tf.data.Dataset, serialized: bytes) -> None:
 
 
 class _OnInOtherThreads:
+    """A flag that is false in the thread that made it, and true in all others."""
+
     def __init__(self) -> None:
         self._thread = threading.get_ident()
 

@@ -1,4 +1,4 @@
-"""Reading the state of an iterator: the one place that shows a stage's seeds, its epoch and its cache."""
+"""Reads the saved state of an iterator, which is the one place that shows a stage's seeds, epoch and cache."""
 
 import bisect
 import dataclasses
@@ -34,6 +34,7 @@ class _Entry:
     proto: protos.VariantTensorDataProto
 
     def values(self) -> list[tf.Tensor]:
+        """Returns the tensors of the entry, in the order of its keys."""
         compressed = self.proto.tensors[0]
         components = protos.CompressedElement.FromString(compressed.variant_val[0].metadata).component_metadata
         return tf.raw_ops.UncompressElement(
@@ -81,7 +82,10 @@ class IteratorState:
         return _Entry(position, prefix, [key.rpartition(":")[2] for key in keys], proto)
 
     def _entries(self) -> Iterator[_Entry]:
-        """Skips the entries of buffered elements. TensorFlow sorts by prefix, so each buffer's are in one run."""
+        """Yields the entry of each stage, and skips those of buffered elements.
+
+        TensorFlow sorts the entries by prefix, so those of one buffer are in one run.
+        """
         position, size = 0, len(self._state)
         while position < size:
             entry = self._entry(position)
@@ -94,15 +98,16 @@ class IteratorState:
                 position += 1
 
     def first_seeds(self) -> Seeds:
+        """Returns the seeds of the last stage that has any."""
         return next(entry.seeds() for entry in self._entries() if "seed" in entry.keys)
 
     def seeds_of_random_sources(self) -> list[Seeds]:
-        """Returns those of each `Dataset.random` that the iterator has opened, from left to right."""
+        """Returns the seeds of each `Dataset.random` that the iterator has opened, from left to right."""
         entries = [entry for entry in self._entries() if "seed" in entry.keys and entry.prefix.endswith("Random")]
         return [entry.seeds() for entry in sorted(entries, key=_branch)]
 
     def is_filled_cache(self) -> bool:
-        """Takes the state of an iterator whose last stage is a cache in memory."""
+        """Whether the last stage, which is a cache in memory, holds a whole pass."""
         # An empty cache may have no entry, and the first one is then its input's.
         first = next((entry for entry in self._entries() if _MEMORY_CACHE in entry.prefix), None)
         return first is not None and "cache_completed" in first.keys and first.prefix.count(_MEMORY_CACHE) == 1

@@ -1,4 +1,4 @@
-"""TensorFlow's protobuf messages."""
+"""Gathers TensorFlow's protobuf messages, which it exports only from private modules."""
 
 from google.protobuf.message import EncodeError
 from tensorflow.core.framework.attr_value_pb2 import AttrValue

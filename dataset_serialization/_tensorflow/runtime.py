@@ -1,4 +1,4 @@
-"""What TensorFlow keeps private about its eager runtime: ops and functions."""
+"""Uses what TensorFlow keeps private about its eager runtime: looking up ops, and tracing and running functions."""
 
 import contextlib
 import weakref
@@ -58,10 +58,12 @@ def tf2_enabled() -> bool:
 
 
 def op_def(op: str) -> protos.OpDef | None:
+    """Returns the definition of an op, or None if this TensorFlow has no such op."""
     return op_def_registry.get(op)
 
 
 def registered_ops() -> list[str]:
+    """Returns the name of every op that this process knows."""
     listing = pywrap_tf_session.TF_GetAllOpList()
     try:
         return [op.name for op in protos.OpList.FromString(pywrap_tf_session.TF_GetBuffer(listing)).op]
@@ -75,6 +77,7 @@ def function_def(name: str) -> protos.FunctionDef | None:
 
 
 def _without_optimizer() -> bytes:
+    """Returns a serialized session configuration that turns the graph optimizer off."""
     config = tf.compat.v1.ConfigProto()
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     return config.SerializeToString()
@@ -110,12 +113,12 @@ def _remove(owner: context.Context, names: list[str]) -> None:
 
 
 def skip_optimizer(function: protos.FunctionDef) -> None:
-    """tf.data runs a function with this attribute as it is. It optimizes any other anew for each iterator."""
+    """Marks a function so that tf.data runs it as it is. It optimizes any other anew for each iterator."""
     function.attr["experimental_ints_on_device"].b = True
 
 
 class _UnnoticedSeed(int):
-    """A stage warns if it takes the global seed from a graph whose seed is true. In eager code it does not warn."""
+    """A seed that counts as false. A stage warns of a true global seed inside a function, but not in eager code."""
 
     def __bool__(self) -> bool:
         return False
@@ -123,7 +126,7 @@ class _UnnoticedSeed(int):
 
 @contextlib.contextmanager
 def as_if_eager(refusal: Callable[[], Exception]) -> Iterator[list[tf.Variable]]:
-    """For code that builds a dataset inside a `tf.function` without AutoGraph.
+    """Lets code build a dataset inside a `tf.function` without AutoGraph as it would eagerly.
 
     The functions that it gives to stages are still converted. Iterating over a dataset raises the `refusal`, since a
     Python loop over a symbolic iterator never ends. A new variable is an eager one, which the yielded list keeps.

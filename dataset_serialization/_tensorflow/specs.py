@@ -1,4 +1,4 @@
-"""What TensorFlow keeps private about type specs and tf.data's nests."""
+"""Uses what TensorFlow keeps private about type specs, composite tensors and tf.data's nests."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -73,10 +73,12 @@ def _encode_registered(spec: tf.TypeSpec, encode: Callable[[Any], Any]) -> Any:
 
 
 def state_of(spec: tf.TypeSpec) -> Any:
+    """Returns the nest of plain values and specs that describes a spec."""
     return spec._serialize()
 
 
 def from_state(cls: type[tf.TypeSpec], state: Any) -> tf.TypeSpec:
+    """Returns the spec of class `cls` that `state_of` described."""
     if issubclass(cls, ExtensionTypeSpec) and cls is not AnonymousExtensionTypeSpec:
         # TensorFlow takes any names here, and their order becomes that of the components.
         names = [name for name, _ in state if name != "_tf_extension_type_is_packed"]
@@ -86,10 +88,12 @@ def from_state(cls: type[tf.TypeSpec], state: Any) -> tf.TypeSpec:
 
 
 def extension_fields(cls: Any) -> list[str]:
+    """Returns the names of the fields of an extension type or of its spec, in their order."""
     return [field.name for field in cls._tf_extension_type_fields()]
 
 
 def registered_name(cls: type) -> str | None:
+    """Returns the name under which a class of specs is registered with TensorFlow, or None."""
     try:
         return type_spec_registry.get_name(cls)
     except ValueError:
@@ -97,6 +101,7 @@ def registered_name(cls: type) -> str | None:
 
 
 def registered_class(name: str) -> type | None:
+    """Returns the class of specs that is registered under a name, or None."""
     try:
         return type_spec_registry.lookup(name)
     except ValueError:
@@ -104,7 +109,7 @@ def registered_class(name: str) -> type | None:
 
 
 def serializable_classes() -> list[type]:
-    """The classes that TensorFlow itself can describe as a message."""
+    """Returns the classes that TensorFlow itself can describe as a message."""
     return list(serialization.PROTO_CLASS_TO_PY_CLASS.values())
 
 
@@ -121,7 +126,7 @@ def spec_of(value: Any) -> tf.TypeSpec:
 
 
 def components_of(value: Any) -> list[Any]:
-    """The value's own components. Those that are composite stay whole."""
+    """Returns a composite tensor's own components. Those that are composite stay whole."""
     return tf.nest.flatten(value._type_spec._to_components(value))
 
 
@@ -130,7 +135,7 @@ def component_specs(spec: tf.TypeSpec) -> list[tf.TypeSpec]:
 
 
 def from_components(spec: tf.TypeSpec, components: Sequence[Any]) -> Any:
-    """The inverse of `components_of`. It checks nothing."""
+    """Builds a composite tensor from what `components_of` returned, and checks nothing."""
     return spec._from_components(tf.nest.pack_sequence_as(spec._component_specs, list(components)))
 
 
@@ -142,7 +147,7 @@ def validate(value: Any) -> None:
 
 
 def untracked(value: Any) -> Any:
-    """The container inside the wrapper that `tf.Module` puts around an attribute."""
+    """Returns the container inside the wrapper that `tf.Module` puts around an attribute."""
     if isinstance(value, ListWrapper):
         return list(value)
     return getattr(value, "__wrapped__", value) if isinstance(value, (dict, tuple)) else value

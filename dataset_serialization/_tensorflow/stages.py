@@ -1,7 +1,10 @@
-"""The op call behind each of tf.data's stage classes, read back from the attributes that the stage keeps.
+"""Reads the op call behind each of tf.data's stage classes from the attributes that the stage keeps.
 
-`DatasetToGraphV2` copies every tensor, writes a shared input once for each use, and loses the identity of
-tables and variables. Reading the stages avoids all three. `_graph/capture/checking.py` checks what is read here.
+`DatasetToGraphV2` copies every tensor, writes a shared input once for each use, and loses the identity of tables and
+variables. Reading the stages avoids all three. `_graph/write/capture/checking.py` checks what is read here.
+
+To add a class, give it a reader in `READERS` and a small example in `EXAMPLES`, on which the reader is tried against
+TensorFlow's own graph. The arguments of one example all differ, so that a reader which mixes two up is found out.
 """
 
 import dataclasses
@@ -43,7 +46,10 @@ def is_function(value: Any) -> bool:
 
 
 def _kept(op: str, *inputs: str, forgotten: dict[str, Any] | None = None, **attrs: Any) -> Callable[[Any], Call]:
-    """Reads the attribute `_x` for each name `x`. A function as an input stands for the tensors that it captured."""
+    """Returns a reader for a stage that keeps each input and attribute `x` of its op as `self._x`.
+
+    A function as an input stands for the tensors that it captured.
+    """
 
     def read(stage: Any) -> Call:
         state = vars(stage)
@@ -89,6 +95,7 @@ def _zip(stage: Any) -> Call:
 
 
 def _is_constant(value: Any) -> bool:
+    """Whether an argument cannot have been changed since the stage was built, as a list or a dict can."""
     if isinstance(value, tuple):
         return all(map(_is_constant, value))
     return (
@@ -226,6 +233,7 @@ def _attr_names(op: str) -> frozenset[str]:
 
 @functools.cache
 def _is_understood(op: str) -> bool:
+    """Whether an op has only attributes that this module knows of."""
     return all(name in _KNOWN_ATTRS or name[0] == "T" for name in _attr_names(op))
 
 
@@ -276,6 +284,7 @@ def datasets_near(function: Any) -> Iterator[tf.data.Dataset]:
 
 
 def was_made_before(variant: tf.Tensor, other: tf.Tensor) -> bool:
+    """Whether one eager tensor was created before another."""
     return variant._id < other._id
 
 
@@ -289,7 +298,7 @@ def _numbers() -> tf.data.Dataset:
 
 
 def _capturing(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Passes a captured tensor as the first argument."""
+    """Returns the function with a captured tensor as its first argument."""
     captured = tf.constant(7, tf.int64)
     return _as_written(lambda *arguments: function(captured, *arguments))
 

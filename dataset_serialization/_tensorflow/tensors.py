@@ -1,4 +1,4 @@
-"""Moving tensors in and out of TensorFlow with as few copies as it allows."""
+"""Moves tensors in and out of TensorFlow with as few copies as it allows."""
 
 import math
 import weakref
@@ -34,6 +34,7 @@ class Deferred:
 
 
 def resolved(value: tf.Tensor | Deferred) -> tf.Tensor:
+    """Returns a constant's value as a tensor, which for a `Deferred` one may mean reading it."""
     return value.__tf_tensor__() if type(value) is Deferred else value
 
 
@@ -54,7 +55,7 @@ def share(array: np.ndarray) -> tf.Tensor:
 
 
 class _Writable:
-    """DLPack refuses a read-only array."""
+    """Presents a read-only array as a writable one, since DLPack refuses the first."""
 
     def __init__(self, array: np.ndarray) -> None:
         self._owner = array
@@ -92,6 +93,7 @@ def byte_size(tensor: tf.Tensor) -> float:
 
 
 def fill_proto(proto: protos.TensorProto, tensor: tf.Tensor) -> None:
+    """Writes a tensor's value into a `TensorProto`."""
     tensor = resolved(tensor)
     if tensor.dtype not in RAW_DTYPES:
         proto.MergeFromString(tf.io.serialize_tensor(tensor).numpy())
@@ -120,7 +122,7 @@ def strings(tensor: tf.Tensor) -> list[bytes]:
 
 
 def check_is_spelt_out(proto: protos.TensorProto, size: int) -> None:
-    """A few bytes can declare a tensor of any size, which TensorFlow would then fill."""
+    """Raises `ValueError` if a message of `size` bytes declares more values, which TensorFlow would fill in."""
     if math.prod(dimension.size for dimension in proto.tensor_shape.dim) > size:
         raise ValueError("a tensor declares more values than it holds")
 
@@ -132,7 +134,10 @@ def message_in(scalar: tf.Tensor) -> bytes:
 
 
 def variants_as_proto(values: tf.Tensor) -> protos.TensorProto | None:
-    """Returns None past 2 GiB. There `SerializeTensor` aborts the process, where `DatasetToGraphV2` returns nothing."""
+    """Returns a tensor of variants as a message, or None if that would pass 2 GiB.
+
+    `SerializeTensor` aborts the process at that size, so this goes through `DatasetToGraphV2`, which returns nothing.
+    """
     holder = tf.raw_ops.TensorDataset(components=[values], output_shapes=[values.shape])
     graph = tf.raw_ops.DatasetToGraphV2(input_dataset=holder).numpy()
     return protos.GraphDef.FromString(graph).node[0].attr["value"].tensor if graph else None
@@ -142,7 +147,7 @@ _Note = TypeVar("_Note")
 
 
 class Notes(Generic[_Note]):
-    """A `WeakKeyDictionary` for tensors, which have no hash."""
+    """Remembers something about each tensor for as long as it lives, as a `WeakKeyDictionary` cannot."""
 
     def __init__(self) -> None:
         self._by_id: dict[int, _Note] = {}

@@ -1,4 +1,4 @@
-"""Asking and iterating a dataset that is only a variant tensor."""
+"""Asks about, iterates over and sets options on a dataset that is only a variant tensor."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,10 +21,12 @@ def batch_size(variant: tf.Tensor) -> int:
 
 
 def structure(flat: Sequence[tf.TensorSpec]) -> dict[str, list[Any]]:
+    """Returns the attributes with which a dataset's op declares these tensors."""
     return {"output_types": [spec.dtype for spec in flat], "output_shapes": [spec.shape for spec in flat]}
 
 
 def batched(flat: Sequence[tf.TensorSpec]) -> list[tf.TensorSpec]:
+    """Returns the specs of a batch of such tensors, of any length."""
     return [tf.TensorSpec(tf.TensorShape([None]).concatenate(spec.shape), spec.dtype) for spec in flat]
 
 
@@ -34,13 +36,14 @@ def are_never_empty(flat: Sequence[tf.TensorSpec]) -> bool:
 
 
 def with_options(variant: tf.Tensor, options: protos.DatasetOptions) -> tf.Tensor:
+    """Returns the dataset with these options on top of its own."""
     # The op does not use its declared structure.
     declared = structure([tf.TensorSpec([], tf.int64)])
     return tf.raw_ops.OptionsDataset(input_dataset=variant, serialized_options=options.SerializeToString(), **declared)
 
 
 def without_lookahead(variant: tf.Tensor) -> tf.Tensor:
-    """Stops tf.data from adding stages that would run ahead of the consumer."""
+    """Returns the dataset with options that keep tf.data from adding stages which run ahead of the consumer."""
     options = unoptimized()
     # TensorFlow 2.14 has it among the optimizations.
     (options if hasattr(options, "warm_start") else options.optimization_options).warm_start = False
@@ -69,6 +72,7 @@ def unoptimized() -> protos.DatasetOptions:
 
 
 def new_iterator(variant: tf.Tensor, flat: Sequence[tf.TensorSpec]) -> tf.Tensor:
+    """Starts a pass over a dataset, and returns the handle of its iterator."""
     iterator = tf.raw_ops.AnonymousIteratorV3(**structure(flat))
     tf.raw_ops.MakeIterator(dataset=variant, iterator=iterator)
     return iterator

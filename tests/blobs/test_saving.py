@@ -102,7 +102,7 @@ class SavingTest(support.TestCase):
 
     def test_tensor_is_streamed_without_a_copy(self):
         tensor = tf.range(50_000)
-        with mock.patch.object(file_io.Replacement, "write") as write:
+        with mock.patch.object(file_io._LocalFile, "replace") as write:
             ds.save_dataset(D.from_tensors(tensor), "unused")
         chunks = [np.frombuffer(chunk, np.uint8) for chunk in write.call_args.args[0]]
         self.assertTrue(any(np.shares_memory(chunk, np.asarray(tensor)) for chunk in chunks))

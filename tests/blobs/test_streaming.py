@@ -155,7 +155,7 @@ class LitterTest(support.TestCase):
             Child(die_while_saving_and_reading, folder / "other", blob, str(scratch)).result()
         self.assertLen(litter := [*folder.iterdir(), *scratch.iterdir()], 2)
         self.enter_context(mock.patch.object(temporary, "_SWEEP_COST_RATIO", 0))
-        with contextlib.closing(file_io.Replacement(folder / "live")) as live, live.new_spool():
+        with file_io.replacing(folder / "live") as live, live.new_spool():
             with mock.patch.object(tempfile, "tempdir", str(scratch)):
                 ds.save_dataset(ds.deserialize_dataset(blob), folder / "blob")
             self.assertEmpty([path for path in litter if path.exists()])

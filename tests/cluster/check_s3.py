@@ -87,7 +87,7 @@ class StoreTest(support.ClusterTestCase):
 
     def test_a_blob_that_another_process_adds_after_a_listing_is_found(self):
         ds.save_dataset(numbers(1), f"{self.url}/first", **self.reach)
-        urls.Location(self.url, **self.reach).call(lambda s3: s3.ls(self.url))
+        urls.Endpoint(self.url, **self.reach).call(lambda s3: s3.ls(self.url))
         other = fsspec.filesystem("s3", **self.reach["storage_options"], skip_instance_cache=True)
         for name in "first", "second":
             other.pipe_file(f"{self.url}/{name}", ds.serialize_dataset(numbers(2, 3)))

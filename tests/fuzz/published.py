@@ -25,7 +25,7 @@ class _Index:
     def __init__(self):
         graph = stored.make_graph({"kind": stored.SPLIT})
         with tempfile.TemporaryDirectory() as path, mock.patch(f"{Index.__module__}._MOST_IDS", 2):
-            place = folder.Folder(urls.Location(path))
+            place = folder.Folder(urls.Endpoint(path))
             writer = shards.ShardWriter(place, None)
             for name in IDS:
                 writer.add(name, stored.Stored(graph, name.encode() * 3, stored.Facts(1)))
@@ -56,7 +56,7 @@ class _Index:
 
         read_sound = PublishedStore._read_index
         kind = type("Changed", (PublishedStore,), {"_read_index": read_index})
-        store = kind(urls.Location(str(_SCRATCH)), version)
+        store = kind(urls.Endpoint(str(_SCRATCH)), version)
         store.folder._range, store.folder.root_bytes = read_range, lambda: version
         store.folder.size_of = lambda name: len(read_range(name, 0, None))
         return store

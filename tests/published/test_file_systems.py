@@ -91,7 +91,7 @@ class FileSystemsTest(support.PublishedTestCase):
         self.enter_context(mock.patch.dict(fsspec.config.conf, s3={"config_kwargs": configured}))
         self.enter_context(mock.patch.object(fsspec, "get_filesystem_class", return_value=ConditionalBucket))
         connect = self.enter_context(mock.patch.object(fsspec.core, "url_to_fs", return_value=(Server(), "place")))
-        urls.Location("s3://place", given)
+        urls.Endpoint("s3://place", given)
         expected = {"max_pool_connections": 64, **given.get("config_kwargs", configured)}
         connect.assert_called_once_with("s3://place", config_kwargs=expected)
 

@@ -75,7 +75,7 @@ class RivalsTest(support.PublishedTestCase):
             return []
         try:
             if version not in self.needs:
-                self.needs[version] = PublishedStore(urls.Location("disk://place"), version).file_names()
+                self.needs[version] = PublishedStore(urls.Endpoint("disk://place"), version).file_names()
         except ds.CorruptDataError as error:
             return [error]
         return [name for name in self.needs[version] if f"place/{name}" not in Server.files]

@@ -20,7 +20,7 @@ def nodes_of(path):
 def names_defined_in(paths):
     nodes = [node for path in paths for node in nodes_of(path)]
     assigned = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
-    functions = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    functions = {node.name for node in nodes if isinstance(node, (ast.ClassDef, ast.FunctionDef))}
     return functions | {node.attr for node in assigned if ast.unparse(node.value) == "self"}
 
 
@@ -39,7 +39,13 @@ class PrivateNamesTest(parameterized.TestCase):
     def test_are_used_in_one_place(self):
         paths = [path for path in PACKAGE.rglob("*.py") if path.parent != HOME]
         self.assertNotEmpty(paths)
-        own = names_defined_in(paths) | {"_asdict", "_fields", "_getframe", "_replace"}  # Those are Python's.
+        own = names_defined_in(paths) | {
+            "_asdict",
+            "_fields",
+            "_getframe",
+            "_registry",
+            "_replace",
+        }  # Those are Python's.
         uses = [
             f"{path.name}: {ast.unparse(node)}"
             for path in paths

@@ -137,7 +137,7 @@ def _judged(path: tf.Tensor, grant: Grant) -> tuple[tf.Tensor, tf.Tensor]:
     if grant.working_folder and grant.kind is not Kind.PATTERN:
         path = path_functions.absolute(path, grant.working_folder, is_database=grant.kind is Kind.DATABASE)
     resolved = tf.strings.regex_replace(tf.strings.regex_replace(path, _EXTRA_SLASHES, "/"), _DETOURS, "/")
-    if any(map(file_io.is_url, grant.paths)):  # A bucket takes its names literally.
+    if any(map(file_io.has_scheme, grant.paths)):  # A bucket takes its names literally.
         is_local = tf.strings.regex_full_match(path, r"(?:/|file://)\C*")
         resolved = tf.where(is_local, resolved, path)
     # TensorFlow resolves any `..` that is left, which would lead out of the refusal's folder too.

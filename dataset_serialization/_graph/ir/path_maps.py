@@ -32,7 +32,7 @@ def rules(path_map: Mapping[Any, Any] | None) -> Rules:
         if not all(isinstance(folder, (str, os.PathLike)) for folder in pair):
             raise TypeError(f"path_map must hold strings or paths, not {pair!r}.")
         old, new = map(os.fsdecode, pair)
-        if not (os.path.isabs(old) or file_io.is_url(old)):
+        if not (os.path.isabs(old) or file_io.has_scheme(old)):
             raise ValueError(
                 f"path_map has the relative folder {old!r}, but the writer made every path absolute. "
                 "inspect_dataset lists the files."
@@ -44,7 +44,7 @@ def rules(path_map: Mapping[Any, Any] | None) -> Rules:
 
 
 def _tidy(folder: str) -> str:
-    return (folder if file_io.is_url(folder) else os.path.abspath(folder)).rstrip("/")
+    return (folder if file_io.has_scheme(folder) else os.path.abspath(folder)).rstrip("/")
 
 
 def _mapped(path: tf.Tensor, rules: Rules) -> tf.Tensor:

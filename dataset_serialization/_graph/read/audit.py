@@ -218,7 +218,7 @@ def _file_read_by_attribute(definition: protos.NodeDef) -> str | None:
 
 def is_remote(path: str) -> bool:
     """Whether opening the path needs "network"."""
-    return file_io.is_url(path) and not path.startswith("file://")
+    return file_io.has_scheme(path) and not path.startswith("file://")
 
 
 def _effects_of(definition: protos.NodeDef) -> list[str]:

@@ -82,7 +82,7 @@ def build_store(
         raise ValueError(f"max_pending must be at least 1, not {max_pending}.")
     name, total = file_io.as_text(path), len(client_ids) if isinstance(client_ids, Sized) else None
     if published:
-        location, encode = urls.Location(name, storage_options), functools.partial(_fit_client, dataset_fn, options)
+        location, encode = urls.Endpoint(name, storage_options), functools.partial(_fit_client, dataset_fn, options)
         with progress("Building clients", total) as advance:
             return published_building.build(location, client_ids, encode, executor, resume, max_pending, advance)
     if urls.is_url(name):

@@ -30,7 +30,7 @@ def convert(source: ClientSource, target: file_io.Path, options: WriterOptions, 
     """
     rewrite = functools.partial(_rewritten, options=options)
     if opening.names_a_folder(name := file_io.as_text(target)):
-        return published.publish(source, urls.Location(name), overwrite, rewrite)
+        return published.publish(source, urls.Endpoint(name), overwrite, rewrite)
     path = os.path.realpath(target)
     parent = os.path.dirname(path)
     if os.path.exists(path):
@@ -115,7 +115,7 @@ def publish_store(
     """
     if not isinstance(store, (ClientStore, str, os.PathLike)):
         raise TypeError(f"publish_store takes a whole ClientStore, or its path or URL, not a {type(store).__name__}.")
-    location = urls.Location(file_io.as_text(url), storage_options)
+    location = urls.Endpoint(file_io.as_text(url), storage_options)
     if isinstance(store, ClientStore):
         store._clients.source.check_open()
         return published.publish(store._clients.source, location, overwrite, _checked)

@@ -67,7 +67,7 @@ def outside_paths(pipeline: Pipeline) -> list[str]:
         NotReplayableError: what it reads cannot be known before it runs.
     """
     paths = list(dict.fromkeys(_paths(pipeline)))
-    for url in filter(file_io.is_url, paths):
+    for url in filter(file_io.has_scheme, paths):
         raise _unknown(f"It reads the URL {url!r}")
     return paths
 

@@ -37,7 +37,7 @@ class _Done(NamedTuple):
 
 
 def build(
-    location: urls.Location,
+    location: urls.Endpoint,
     client_ids: Iterable[str],
     encode: Encode,
     executor: concurrent.futures.Executor | None,

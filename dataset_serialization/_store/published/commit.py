@@ -32,7 +32,7 @@ _ADD_GRAPH = "INSERT INTO graphs VALUES (?, ?) ON CONFLICT (digest) DO UPDATE SE
 _CLIENTS = "SELECT id, record, place FROM clients LEFT JOIN graphs ON digest = graph"
 
 
-def prepare(location: urls.Location, may_exist: bool, remedy: str) -> tuple[Folder, dict[str, int]]:
+def prepare(location: urls.Endpoint, may_exist: bool, remedy: str) -> tuple[Folder, dict[str, int]]:
     """Checks that a store may be written there, and makes the folder. Returns it with its base, and its listing."""
     folder = Folder(location)
     listing = folder.listing()

@@ -51,7 +51,7 @@ class Folder:
             name that an earlier one is about to remove.
     """
 
-    def __init__(self, location: urls.Location, base: bytes | None = None) -> None:
+    def __init__(self, location: urls.Endpoint, base: bytes | None = None) -> None:
         self.location, self.base = location, base
         self.salt = b"" if base is None else hashlib.sha256(base).digest()[: records.DIGEST_BYTES]
         self.shown = location.shown

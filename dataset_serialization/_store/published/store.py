@@ -34,7 +34,7 @@ class PublishedStore(ClientSource):
         version: the bytes of a root that was read before. By default, the present one is read.
     """
 
-    def __init__(self, location: urls.Location, version: bytes | None = None) -> None:
+    def __init__(self, location: urls.Endpoint, version: bytes | None = None) -> None:
         self.folder, self.location = Folder(location), location.shown
         self._graphs = _graphs_in_use.get(version or b"", Cache())
         version = self.folder.root_bytes() if version is None else version
@@ -225,7 +225,7 @@ def _entry(client_id: bytes, record: bytes) -> Entry:
     return Entry(arguments.decode(client_id), record, records.facts(record))
 
 
-def publish(source: ClientSource, location: urls.Location, overwrite: bool, rewrite: sink.Rewrite) -> None:
+def publish(source: ClientSource, location: urls.Endpoint, overwrite: bool, rewrite: sink.Rewrite) -> None:
     """Copies one state of `source` to a folder. Each client passes through `rewrite`."""
     folder, _ = commits.prepare(location, overwrite, "Pass overwrite=True to replace it")
     with commits.noticing_rivals(folder), contextlib.closing(Publisher(folder)) as publisher:

@@ -17,7 +17,11 @@ from dataset_serialization._graph.runtime import evaluation
 from dataset_serialization._tensorflow import protos, runtime, tensors, variants
 
 _IGNORE_EXTERNAL_STATE = 1
-_MUTABLE_TABLES = frozenset({"MutableHashTableV2", "MutableHashTableOfTensorsV2", "MutableDenseHashTableV2"})
+_MUTABLE_TABLES = frozenset(
+    f"Mutable{kind}{version}"
+    for kind in ("HashTable", "HashTableOfTensors", "DenseHashTable")
+    for version in ("", "V2")
+)
 
 
 def _write(variant: tf.Tensor) -> tf.Tensor:

@@ -287,7 +287,7 @@ _MOST_PADDED_RANK = 8
 
 
 def _can_add_fillers(flat: Sequence[tf.TensorSpec]) -> bool:
-    """Whether fillers can be added. `Pad` lacks some kernels, and `unbatch` mishandles empty tensors."""
+    """Whether fillers can be added. `Pad` lacks some kernels, and for `unbatch` see `row_sources.unbatched`."""
     can_pad = all(len(spec.shape) < _MOST_PADDED_RANK and spec.dtype not in (tf.qint16, tf.quint16) for spec in flat)
     return can_pad and variants.are_never_empty(flat)
 
