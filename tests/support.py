@@ -24,6 +24,7 @@ from absl.testing import parameterized
 import dataset_serialization as ds
 from dataset_serialization._graph.ir import passes
 from dataset_serialization._tensorflow import protos
+from tests import quick_autograph
 
 D = tf.data.Dataset
 INT = tf.TensorSpec([], tf.int64)
@@ -40,6 +41,7 @@ def validate_after(name, pipeline):
 
 
 passes.observers.append(validate_after)
+quick_autograph.install()
 
 
 def seeded(examples):
