@@ -35,7 +35,7 @@ DEFLATED = ("large_tensors", "many_ragged_rows", "keras_image_folder")
 
 
 def summary(dataset):
-    return {"cardinality": int(dataset.cardinality()), "first": repr(support.one_pass(dataset)[:COMPARED])}
+    return {"cardinality": int(dataset.cardinality()), "first": repr(support.exact_pass(dataset)[:COMPARED])}
 
 
 def write_blobs(folder):

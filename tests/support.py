@@ -18,6 +18,7 @@ import zipfile
 from collections.abc import Mapping
 
 import hypothesis
+import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
 
@@ -54,41 +55,41 @@ def seeded(examples):
     )
 
 
-def plain(value):
+def exact(value):
     """Returns an element or a spec as builtins, with the name of each container and the bytes of each tensor."""
     kind = type(value).__name__
     if value is None or isinstance(value, (str, int)):
         return value
     if isinstance(value, tf.data.DatasetSpec):
-        return kind, plain(value.element_spec)
+        return kind, exact(value.element_spec)
     if isinstance(value, tf.TypeSpec):
         return repr(value)
     if isinstance(value, tf.Tensor):
         flat = tf.reshape(value, [-1]).numpy()
         return value.dtype.name, value.shape.as_list(), flat.tolist() if value.dtype == tf.string else flat.tobytes()
     if isinstance(value, tf.data.Dataset):
-        return "Dataset", one_pass(value)
+        return "Dataset", exact_pass(value)
     if isinstance(value, tf.experimental.Optional):
-        return "Optional", plain(value.get_value()) if value.has_value() else None
+        return "Optional", exact(value.get_value()) if value.has_value() else None
     if isinstance(value, tf.TensorArray):
-        return "TensorArray", plain(value.stack())
+        return "TensorArray", exact(value.stack())
     if isinstance(value, Mapping):
-        return kind, [(repr(key), plain(child)) for key, child in value.items()]
+        return kind, [(repr(key), exact(child)) for key, child in value.items()]
     if isinstance(value, (tuple, list)):
-        return kind, getattr(value, "_fields", None), [plain(child) for child in value]
+        return kind, getattr(value, "_fields", None), [exact(child) for child in value]
     if dataclasses.is_dataclass(value):
-        return kind, [plain(getattr(value, field.name)) for field in dataclasses.fields(value)]
-    return kind, [plain(leaf) for leaf in tf.nest.flatten(value, expand_composites=True)]
+        return kind, [exact(getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return kind, [exact(leaf) for leaf in tf.nest.flatten(value, expand_composites=True)]
 
 
-def one_pass(dataset):
-    return [plain(element) for element in itertools.islice(dataset, MOST_COMPARED)]
+def exact_pass(dataset):
+    return [exact(element) for element in itertools.islice(dataset, MOST_COMPARED)]
 
 
 def observe(dataset):
     return {
-        "passes": [one_pass(dataset), one_pass(dataset)],
-        "element_spec": plain(dataset.element_spec),
+        "passes": [exact_pass(dataset), exact_pass(dataset)],
+        "element_spec": exact(dataset.element_spec),
         "cardinality": int(dataset.cardinality()),
         "options": dataset.options()._to_proto().SerializeToString(),
     }
@@ -98,14 +99,22 @@ def observe_blob(blob, **options):
     return observe(ds.deserialize_dataset(blob, **options))
 
 
+def plain(value):
+    """Returns an element as Python values in its own containers, to compare with literals. `exact` is stricter."""
+
+    def convert(leaf):
+        if isinstance(leaf, tf.RaggedTensor):
+            return leaf.to_list()
+        if isinstance(leaf, tf.SparseTensor):
+            return tf.sparse.to_dense(leaf).numpy().tolist()
+        value = leaf.numpy() if tf.is_tensor(leaf) else leaf
+        return value if value is None or isinstance(value, bytes) else np.asarray(value).tolist()
+
+    return tf.nest.map_structure(convert, value)
+
+
 def values(dataset):
-    return [
-        tf.nest.map_structure(
-            lambda tensor: tensor.numpy().tolist() if tensor.dtype != tf.string or tensor.ndim else tensor.numpy(),
-            element,
-        )
-        for element in dataset
-    ]
+    return [plain(element) for element in dataset]
 
 
 def generated(items, spec=INT):

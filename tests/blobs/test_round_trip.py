@@ -20,7 +20,7 @@ def leaves(dataset):
     def flatten(element):
         element = element.get_value() if isinstance(element, tf.experimental.Optional) else element
         flat = [leaf for leaf in tf.nest.flatten(element) if leaf is not None]
-        return [leaves(leaf) if isinstance(leaf, D) else support.plain(leaf) for leaf in flat]
+        return [leaves(leaf) if isinstance(leaf, D) else support.exact(leaf) for leaf in flat]
 
     return [flatten(element) for element in dataset.take(20)]
 

@@ -70,7 +70,7 @@ class StreamingTest(support.TestCase):
         tracemalloc.stop()
         self.assertLess(peak, 2**26)  # Of 210 MiB.
         for sent, received in zip(dataset, ds.load_dataset(path, mmap=True), strict=True):
-            self.assertTrue(support.plain(sent) == support.plain(received))
+            self.assertTrue(support.exact(sent) == support.exact(received))
 
     @parameterized.parameters((tf.qint16, 1), (tf.quint16, 0), (tf.qint32, 1), (tf.int8, 7), (tf.int8, 8))
     def test_any_leaf_may_stand_beside_long_strings(self, dtype, rank):
@@ -81,7 +81,7 @@ class StreamingTest(support.TestCase):
         long = tf.constant(np.random.default_rng(0).bytes(2**18))
         dataset = D.range(250).map(element)
         copy = ds.deserialize_dataset(ds.serialize_dataset(dataset, record="all"))
-        self.assertTrue(list(map(support.plain, copy)) == list(map(support.plain, dataset)))
+        self.assertTrue(list(map(support.exact, copy)) == list(map(support.exact, dataset)))
 
     def test_largest_column_is_written_once_and_not_held(self):
         rows = support.generated(lambda: (np.full(2**16, row) for row in range(200)), tf.TensorSpec([2**16], tf.int64))

@@ -18,7 +18,8 @@ from dataset_serialization._io import urls
 from dataset_serialization._store.published import election
 from tests.cluster import support
 from tests.command import test_command
-from tests.store.support import contents, noise, numbers, values
+from tests.store.support import contents, noise, numbers
+from tests.support import values
 
 
 class StoreTest(support.ClusterTestCase):

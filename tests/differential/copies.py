@@ -89,7 +89,7 @@ def check(trial):
         return not trial.excepts(f"not written: {reason}")
 
     copy = trial.copy = _load(trial)
-    assert support.plain(copy.element_spec) == support.plain(sender.element_spec), "the element spec differs"
+    assert support.exact(copy.element_spec) == support.exact(sender.element_spec), "the element spec differs"
     count = _comparable_passes(trial)
     with trial.removing_new_files():
         trial.arrived = events.passes(copy, count or 1)

@@ -13,7 +13,7 @@ def pulled(iterator, most=MOST_PULLS, convert=lambda element: element):
     events = []
     while len(events) < most and events.count(ERROR) < 3 and GUARD not in events:
         try:
-            events.append(support.plain(convert(next(iterator))))
+            events.append(support.exact(convert(next(iterator))))
         except StopIteration:
             break
         except tf.errors.OpError as error:

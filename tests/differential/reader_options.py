@@ -54,7 +54,7 @@ def _load_part(trial, **options):
     part = _load(
         trial, shard=trial.case.shard, skip=trial.case.skip, path_map=moved, element_spec=spec, **grant, **options
     )
-    assert support.plain(part.element_spec) == support.plain(spec), "element_spec= is not the spec of the copy"
+    assert support.exact(part.element_spec) == support.exact(spec), "element_spec= is not the spec of the copy"
     return part
 
 
@@ -104,7 +104,7 @@ def _check_seed(trial, seeded, passes):
 
 
 def _twins_in(value):
-    """Yields each pair of values that have to be equal, from what `support.plain` returned."""
+    """Yields each pair of values that have to be equal, from what `support.exact` returned."""
     is_dict = isinstance(value, list) and all(type(item) is tuple and len(item) == 2 for item in value)
     if is_dict and [key for key, _ in value] == list(map(repr, TWIN_KEYS)):
         yield value[0][1], value[1][1]

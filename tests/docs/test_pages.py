@@ -27,6 +27,8 @@ class DocsTest(support.TestCase):
     def test_links(self):
         for page in pages.PAGES:
             for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())):
+                if name.startswith("https://"):
+                    continue
                 headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (name or page.name)).read_text())
                 anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
                 self.assertIn(anchor, ["", *anchors], f"{page.name} -> {name}")

@@ -9,7 +9,8 @@ from absl.testing import absltest
 
 from dataset_serialization import CorruptDataError, NotAllowedError, SerializationError
 from dataset_serialization._federated import export
-from tests.store.support import AWKWARD_IDS, StoreTestCase, flip_a_bit, noise, numbers, values
+from tests.store.support import AWKWARD_IDS, StoreTestCase, flip_a_bit, noise, numbers
+from tests.support import values
 
 D = tf.data.Dataset
 

@@ -14,7 +14,7 @@ import dataset_serialization
 from dataset_serialization import CorruptDataError, NotAllowedError, RecordedStageWarning, federated
 from dataset_serialization._federated import libraries
 from dataset_serialization._federated.sequences import _Sequence
-from tests.store.support import TESTDATA, values
+from tests.support import TESTDATA, values
 
 D = tf.data.Dataset
 Fields = collections.OrderedDict

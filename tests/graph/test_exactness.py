@@ -234,13 +234,13 @@ class NamedFilesTest(support.TestCase):
 
     @parameterized.parameters("my data.db", "file:my%20data.db", "file:my data.db?mode=ro")
     def test_relative_database(self, name):
-        with working_in(self.folder()):
+        with working_in(folder := self.folder()):
             with contextlib.closing(sqlite3.connect("my data.db")) as database:
                 database.executescript("CREATE TABLE numbers (n); INSERT INTO numbers VALUES (8)")
             blob = ds.serialize_dataset(
                 tf.data.experimental.SqlDataset("sqlite", name, "SELECT * FROM numbers", tf.int64)
             )
-        self.assertEqual(values(ds.deserialize_dataset(blob)), [8])
+        self.assertEqual(values(ds.deserialize_dataset(blob, read_from=folder)), [8])
 
 
 class ThreadsTest(support.TestCase):

@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 import dataset_serialization as ds
 from tests import support
 from tests.pipelines import write_text
-from tests.support import D, one_pass, round_trip, values
+from tests.support import D, exact_pass, round_trip, values
 
 
 @contextlib.contextmanager
@@ -133,17 +133,17 @@ class FilledCacheTest(support.TestCase):
     @parameterized.parameters(*READERS)
     def test_stays_lazy_while_its_file_is_the_same(self, name):
         dataset = self.filled(READERS[name])
-        self.assertEqual(one_pass(round_trip(dataset, record="never")), one_pass(dataset))
+        self.assertEqual(exact_pass(round_trip(dataset, record="never")), exact_pass(dataset))
 
     @parameterized.product(name=list(READERS), embed_files=[False, True])
     def test_is_recorded_once_its_file_has_changed(self, name, embed_files):
         dataset = self.filled(READERS[name])
-        held = one_pass(dataset)
+        held = exact_pass(dataset)
         self.path.write_text("a\nb\nX\n")
         with self.assertWarnsRegex(ds.RecordedStageWarning, "files may no longer give"):
             blob = ds.serialize_dataset(dataset.repeat(2), embed_files=embed_files)
-        self.assertEqual(one_pass(ds.deserialize_dataset(blob)), held * 2)
-        self.assertEqual(one_pass(dataset), held)
+        self.assertEqual(exact_pass(ds.deserialize_dataset(blob)), held * 2)
+        self.assertEqual(exact_pass(dataset), held)
 
     @parameterized.parameters("a\nb\nc\nd\n", "a\n", "", None)
     def test_file_that_grew_shrank_or_is_gone(self, text):

@@ -22,7 +22,7 @@ from dataset_serialization._tensorflow import protos
 from tests import support
 from tests.graph.test_files import working_in
 from tests.pipelines import write_text
-from tests.support import D, one_pass, values
+from tests.support import D, exact_pass, values
 
 ANY_FILE = ("read_files",)
 
@@ -175,10 +175,10 @@ class GrantTest(FoldersTestCase):
     def test_every_kind_of_op(self, name):
         make, read = READERS[name]
         inside, outside = make(self.data), make(self.private)
-        expected = one_pass(read(known(inside)))
+        expected = exact_pass(read(known(inside)))
         for paths in (known, hidden):
             self.assertRaises(ds.NotAllowedError, unchanged, read(paths(inside)))
-            self.assertEqual(one_pass(unchanged(read(paths(inside)), read_from=self.data)), expected)
+            self.assertEqual(exact_pass(unchanged(read(paths(inside)), read_from=self.data)), expected)
         with self.assertRaisesRegex(ds.NotAllowedError, f"read_from=.'{self.data}', '{self.private}(/saved)?'"):
             unchanged(read(known(outside)), read_from=self.data)
         self.assert_stopped(unchanged(read(hidden(outside)), read_from=self.data))
@@ -192,7 +192,7 @@ class GrantTest(FoldersTestCase):
         with working_in(self.data):
             copy = load(dataset, allow=["network"], read_from=".")
             for way in ways_out:
-                with self.subTest(way), self.assertRaises(ds.NotAllowedError):
+                with self.subTest(ascii(way)), self.assertRaises(ds.NotAllowedError):
                     load(tf.data.experimental.CsvDataset(os.fsencode(way), [""]), allow=["network"], read_from=".")
             for way in ways_in:
                 lines = tf.data.experimental.CsvDataset(way, [""])
@@ -200,7 +200,7 @@ class GrantTest(FoldersTestCase):
         with working_in(self.private):  # A relative name keeps the meaning that it was judged by.
             iterator = iter(copy)
             for way in ways_out:
-                with self.subTest(way), self.assertRaisesRegex(tf.errors.OpError, "read_from does not grant"):
+                with self.subTest(ascii(way)), self.assertRaisesRegex(tf.errors.OpError, "read_from does not grant"):
                     next(iterator)
             self.assertEqual(values(iterator), [b"data"] * len(ways_in))
 

@@ -68,7 +68,7 @@ class BoundsTest(support.TestCase):
         dataset = rest(generated(source))
         restored = round_trip(dataset)
         self.assertEqual(source.pulled, needed)
-        self.assertEqual(support.one_pass(restored), support.one_pass(dataset))
+        self.assertEqual(support.exact_pass(restored), support.exact_pass(dataset))
 
     def test_input_that_ends_a_zip_is_recorded_to_its_end(self):
         short = generated(range(9)).take(2).map(lambda x: tf.ensure_shape(tf.numpy_function(abs, [x], tf.int64), []))

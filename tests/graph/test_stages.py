@@ -42,9 +42,9 @@ class StagesTest(support.TestCase):
     def test_both_ways_give_the_same_elements(self, name):
         dataset = stages.EXAMPLES[name]()
         direct, whole = round_trip(dataset), round_trip(support.opaque(dataset))
-        sent = support.one_pass(dataset)
-        self.assertEqual(support.one_pass(direct), sent)
-        self.assertEqual(support.one_pass(whole), sent)
+        sent = support.exact_pass(dataset)
+        self.assertEqual(support.exact_pass(direct), sent)
+        self.assertEqual(support.exact_pass(whole), sent)
 
     def test_sound_pipelines_are_not_doubted(self):
         for name, build in pipelines.LAZY.items():

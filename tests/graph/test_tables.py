@@ -28,7 +28,7 @@ class TablesTest(support.TestCase):
         mutable = tf.lookup.experimental.MutableHashTable(keys.dtype, dtype, tf.zeros([], dtype))
         mutable.insert(keys, values)
         dataset = D.from_tensors(keys).map(lambda key: (fixed.lookup(key), mutable.lookup(key)))
-        self.assertEqual(support.one_pass(support.round_trip(dataset)), [support.plain((values, values))])
+        self.assertEqual(support.exact_pass(support.round_trip(dataset)), [support.exact((values, values))])
 
     def test_is_probed_once(self):
         """TensorFlow leaks memory for each op that fails."""

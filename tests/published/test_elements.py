@@ -11,7 +11,7 @@ from dataset_serialization import arrays
 from dataset_serialization._store.datasets import decoding, loading
 from dataset_serialization._store.published.elements import ElementCoder
 from dataset_serialization._structure import codec
-from tests.store.support import values
+from tests.support import values
 
 Pair = collections.namedtuple("Pair", "y x")
 INT, FLOAT, TEXT = (tf.TensorSpec([], dtype) for dtype in (tf.int32, tf.float32, tf.string))

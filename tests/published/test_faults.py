@@ -20,7 +20,8 @@ from dataset_serialization._store.datasets import verification
 from dataset_serialization._store.published import records, shards
 from tests.command import test_command
 from tests.published import support
-from tests.store.support import flip_a_bit, numbers, values
+from tests.store.support import flip_a_bit, numbers
+from tests.support import values
 
 OLD, NEW = {str(n): n for n in range(4)}, {str(n): n + 10 for n in range(5)}
 

@@ -18,7 +18,8 @@ from dataset_serialization._store.published.commit import Ledger
 from tests.published import support
 from tests.published.servers import ConditionalBucket, Server
 from tests.store.processes import Child
-from tests.store.support import noise, numbers, values
+from tests.store.support import noise, numbers
+from tests.support import values
 
 
 def error_with(kind=Exception, cause=None, **attributes):

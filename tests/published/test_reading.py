@@ -11,7 +11,8 @@ import dataset_serialization as ds
 from tests import support as shared
 from tests.command import test_command
 from tests.published import support
-from tests.store.support import TESTDATA, contents, numbers, values
+from tests.store.support import contents, numbers
+from tests.support import TESTDATA, values
 
 
 class ReadingTest(support.PublishedTestCase):

@@ -10,7 +10,8 @@ from absl.testing import absltest
 import dataset_serialization as ds
 from tests.command import test_command
 from tests.published import support
-from tests.store.support import numbers, values
+from tests.store.support import numbers
+from tests.support import values
 
 
 class SingleFileTest(support.PublishedTestCase):

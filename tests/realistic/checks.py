@@ -15,7 +15,7 @@ MOST = 8
 
 
 def first(elements, count=MOST):
-    return [support.plain(element) for element in itertools.islice(elements, count)]
+    return [support.exact(element) for element in itertools.islice(elements, count)]
 
 
 def resumed_elsewhere(path, options, checkpoint):

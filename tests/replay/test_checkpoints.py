@@ -50,7 +50,7 @@ PIPELINES = {
 
 
 def rest(iterator, count):
-    return [support.plain(element) for element in itertools.islice(iterator, count)]
+    return [support.exact(element) for element in itertools.islice(iterator, count)]
 
 
 def resumed(path, options, checkpoints):

@@ -64,7 +64,7 @@ class SelectionTest(support.TestCase):
     def assert_like_plain_calls(self, blob, seed, shard, skip):
         expected, copy = plain_calls(load(blob, seed=seed), shard, skip), load(blob, seed=seed, shard=shard, skip=skip)
         for _ in range(2):
-            self.assertEqual(support.one_pass(copy.take(20)), support.one_pass(expected.take(20)))
+            self.assertEqual(support.exact_pass(copy.take(20)), support.exact_pass(expected.take(20)))
         self.assertEqual(copy.cardinality(), expected.cardinality())
         self.assertEqual(batch_size(copy), batch_size(load(blob)))
         return copy

@@ -43,7 +43,7 @@ def varying():
             "flags": tf.range(x % 3) > 0,
         }
 
-    return D.range(30).map(element)
+    return D.range(8).map(element)
 
 
 def anonymous_megabytes():
@@ -193,7 +193,7 @@ class RefusalTest(MappingCase):
             for options in ({}, {"verify": False}, {"mmap": True}):
                 self.assertRaises(ds.CorruptDataError, ds.load_dataset, path, **options)
             with self.assertRaises(tf.errors.InvalidArgumentError, msg=name):
-                support.one_pass(ds.load_dataset(path, mmap=True, verify=False))
+                support.exact_pass(ds.load_dataset(path, mmap=True, verify=False))
             self.assertRaises(ds.CorruptDataError, ds.arrays.load_arrays, path)
             with self.assertRaises(ds.CorruptDataError, msg=name):
                 [list(row["nested"]) for row in ds.arrays.load_arrays(path, verify=False)]

@@ -12,8 +12,8 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from dataset_serialization import ClientStore
+from tests.support import values
 
-TESTDATA = pathlib.Path(__file__).parents[2] / "testdata"
 AWKWARD_IDS = [
     "",
     "O'Brien",
@@ -38,24 +38,6 @@ def numbers(*values):
 def noise(seed, size=2**17):
     """A client of about 8 * `size` bytes that nothing compresses."""
     return tf.data.Dataset.from_tensor_slices(np.random.RandomState(seed).randint(2**62, size=(4, size // 4)))
-
-
-def plain(value):
-    """An element as Python values, in its own containers."""
-
-    def convert(leaf):
-        if isinstance(leaf, tf.RaggedTensor):
-            return leaf.to_list()
-        if isinstance(leaf, tf.SparseTensor):
-            return tf.sparse.to_dense(leaf).numpy().tolist()
-        value = leaf.numpy() if tf.is_tensor(leaf) else leaf
-        return value if value is None or isinstance(value, bytes) else np.asarray(value).tolist()
-
-    return tf.nest.map_structure(convert, value)
-
-
-def values(dataset):
-    return [plain(element) for element in dataset]
 
 
 def contents(mapping):

@@ -9,7 +9,8 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 from dataset_serialization import CorruptDataError, SerializationError, arrays
-from tests.store.support import TESTDATA, StoreTestCase, contents, flip_a_bit, numbers, values
+from tests.store.support import StoreTestCase, contents, flip_a_bit, numbers
+from tests.support import TESTDATA, values
 
 D = tf.data.Dataset
 WITHOUT_TENSORFLOW = """

@@ -20,8 +20,8 @@ from absl.testing import absltest, parameterized
 from dataset_serialization import ClientStore, CorruptDataError, _progress, arrays, build_store
 from dataset_serialization._store.datasets import building
 from tests.store.processes import Child
-from tests.store.support import StoreTestCase, contents, numbers, values
-from tests.support import dask_cluster
+from tests.store.support import StoreTestCase, contents, numbers
+from tests.support import dask_cluster, values
 
 IDS = [str(index) for index in range(6)]
 EXPECTED = {client_id: [int(client_id)] * 2 for client_id in IDS}

@@ -20,7 +20,8 @@ from dataset_serialization import (
     SizeLimitError,
 )
 from dataset_serialization._io.file_io import CHUNK_BYTES
-from tests.store.support import AWKWARD_IDS, StoreTestCase, contents, flip_a_bit, noise, numbers, sql, values
+from tests.store.support import AWKWARD_IDS, StoreTestCase, contents, flip_a_bit, noise, numbers, sql
+from tests.support import values
 
 D = tf.data.Dataset
 Point = collections.namedtuple("Point", ["y", "x"])

@@ -17,7 +17,8 @@ from dataset_serialization._cli import stores
 from dataset_serialization._store import opening
 from dataset_serialization._store.core.source import ClientSource
 from dataset_serialization._store.published import index, shards
-from tests.store.support import AWKWARD_IDS, contents, documented_sample, numbers, values
+from tests.store.support import AWKWARD_IDS, contents, documented_sample, numbers
+from tests.support import values
 
 FIRST_IDS = [*AWKWARD_IDS, "\ud83d\ude00", "\U0001f600", "long" * 20_000]
 FIRST = {name: list(range(n, 2 * n + 2)) for n, name in enumerate(FIRST_IDS)}

@@ -15,7 +15,8 @@ from absl.testing import absltest, parameterized
 from dataset_serialization import ClientStore
 from dataset_serialization._cli import stores
 from tests.store.processes import Child
-from tests.store.support import StoreTestCase, contents, noise, numbers, sql, values
+from tests.store.support import StoreTestCase, contents, noise, numbers, sql
+from tests.support import values
 
 NOBODY = 65534
 PAIR = ("left", "right")

@@ -17,7 +17,8 @@ from dataset_serialization._cli import stores
 from dataset_serialization._store.sqlite.connection import Connection
 from testdata import make_release_2
 from tests.store.processes import Child
-from tests.store.support import TESTDATA, StoreTestCase, contents, documented_sample, sql, values
+from tests.store.support import StoreTestCase, contents, documented_sample, sql
+from tests.support import TESTDATA, values
 
 
 def elements(labels):

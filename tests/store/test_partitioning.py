@@ -13,7 +13,8 @@ from tensorflow.python.data.experimental.ops import distribute
 from dataset_serialization import ClientStore, partitioners
 from dataset_serialization._cli import stores
 from dataset_serialization._store.datasets import batches
-from tests.store.support import StoreTestCase, contents, numbers, values
+from tests.store.support import StoreTestCase, contents, numbers
+from tests.support import values
 
 D = tf.data.Dataset
 Pair = collections.namedtuple("Pair", ["z", "a"])

@@ -17,7 +17,8 @@ from dataset_serialization._io import file_io
 from dataset_serialization._store.core import pin_conditions, sampling
 from dataset_serialization._store.datasets import instantiation, templates
 from dataset_serialization._store.sqlite.store import SqliteStore
-from tests.store.support import AWKWARD_IDS, StoreTestCase, contents, documented_sample, noise, numbers, sql, values
+from tests.store.support import AWKWARD_IDS, StoreTestCase, contents, documented_sample, noise, numbers, sql
+from tests.support import values
 
 D = tf.data.Dataset
 COPIES = ("published", "converted")

@@ -27,7 +27,8 @@ from dataset_serialization._store.sqlite import locks, session, store_file
 from dataset_serialization._store.sqlite.connection import Connection
 from dataset_serialization._store.sqlite.store import SqliteStore
 from tests.store.processes import Child
-from tests.store.support import StoreTestCase, contents, noise, numbers, sql, values
+from tests.store.support import StoreTestCase, contents, noise, numbers, sql
+from tests.support import values
 
 OWNER, READER = 65533, 65534
 left_open = []

@@ -23,7 +23,8 @@ from hypothesis import strategies as st
 from dataset_serialization import ClientStore, SerializationError, arrays, inspect_dataset
 from dataset_serialization._cli import stores
 from tests.store.processes import Child
-from tests.store.support import contents, documented_sample, numbers, sql, values
+from tests.store.support import contents, documented_sample, numbers, sql
+from tests.support import values
 
 IDS = st.sampled_from(["a", "b", "c", ""]) | st.text(max_size=2)
 DATA = st.lists(st.integers(0, 1), max_size=2) | st.just(

@@ -26,7 +26,8 @@ from dataset_serialization._cli import stores
 from dataset_serialization._graph.read import binding
 from dataset_serialization._store.datasets import pinning, streaming, tracing
 from tests.store.processes import Child
-from tests.store.support import StoreTestCase, contents, numbers, sql, values
+from tests.store.support import StoreTestCase, contents, numbers, sql
+from tests.support import values
 
 D = tf.data.Dataset
 Point = collections.namedtuple("Point", ["y", "x"])

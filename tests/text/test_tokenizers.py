@@ -16,7 +16,7 @@ from dataset_serialization._graph.ir import ops
 from dataset_serialization._tensorflow import runtime
 from tests import pipelines, support
 from tests.pickling.test_pickling import PicklingCase
-from tests.support import D, one_pass
+from tests.support import D, exact_pass
 
 LINES = ["the quick brown fox", "Jumps over the lazy dog!", "", "foxes jumped quickly"]
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "quick", "##ly", "fox", "##es", "jump", "##s", "##ed"]
@@ -63,26 +63,26 @@ def endless(tokenize):
 
 
 def first_batches(blob):
-    return one_pass(ds.deserialize_dataset(blob, allow=()).take(5))
+    return exact_pass(ds.deserialize_dataset(blob, allow=()).take(5))
 
 
 class TokenizerTest(PicklingCase):
     @parameterized.named_parameters((name, name) for name in TOKENIZERS)
     def test_stays_lazy_and_needs_no_permission(self, name):
         dataset = endless(TOKENIZERS[name]())
-        blob, expected = ds.serialize_dataset(dataset, record="never"), one_pass(dataset.take(5))
+        blob, expected = ds.serialize_dataset(dataset, record="never"), exact_pass(dataset.take(5))
         self.assertEqual(support.elsewhere(first_batches, blob), expected)
         self.assertEqual(first_batches(ds.serialize_dataset(ds.deserialize_dataset(blob))), expected)
-        self.assertEqual(one_pass(ds.deserialize_dataset(blob, seed=1, skip=1).take(4)), expected[1:])
-        self.assertEqual(one_pass(support.load_with_plain_tensorflow(blob, self.folder()).take(5)), expected)
+        self.assertEqual(exact_pass(ds.deserialize_dataset(blob, seed=1, skip=1).take(4)), expected[1:])
+        self.assertEqual(exact_pass(support.load_with_plain_tensorflow(blob, self.folder()).take(5)), expected)
 
     @parameterized.parameters(lambda d: d, support.opaque)
     def test_models_do_not_mix(self, wrap):
         tokenizers = [text.SentencepieceTokenizer(trained(size)) for size in (34, 40)]
         sent = [wrap(endless(tokenizer.tokenize).take(2)) for tokenizer in tokenizers]
         received = [ds.deserialize_dataset(ds.serialize_dataset(dataset)) for dataset in sent]
-        self.assertNotEqual(*map(one_pass, sent))
-        self.assertEqual(one_pass(D.zip(tuple(received))), one_pass(D.zip(tuple(sent))))
+        self.assertNotEqual(*map(exact_pass, sent))
+        self.assertEqual(exact_pass(D.zip(tuple(received))), exact_pass(D.zip(tuple(sent))))
 
     def test_sampled_tokens_count_as_random(self):
         sampler = text.SentencepieceTokenizer(trained(40), nbest_size=-1, alpha=0.01)

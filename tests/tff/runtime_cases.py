@@ -12,7 +12,8 @@ from absl.testing import absltest
 
 from dataset_serialization import federated
 from tests import pages
-from tests.store.support import StoreTestCase, numbers, values
+from tests.store.support import StoreTestCase, numbers
+from tests.support import values
 
 D = tf.data.Dataset
 Fields = collections.OrderedDict

@@ -16,7 +16,8 @@ from tensorflow_federated.proto.v0 import executor_pb2
 from dataset_serialization import ClientStore, SerializationError, federated
 from tests import support
 from tests.docs.test_examples_in_docstrings import NEEDS_TFF, PUBLIC, failures_of
-from tests.store.support import StoreTestCase, contents, numbers, values
+from tests.store.support import StoreTestCase, contents, numbers
+from tests.support import values
 
 D = tf.data.Dataset
 Fields = collections.OrderedDict

@@ -99,7 +99,7 @@ class FilesTest(parameterized.TestCase):
             save_json(large(1), self.path)
             self.assertEqual(sync.call_count, 0)
             save_json(large(2), self.path)
-            self.assertEqual(sync.call_count, 2)
+            self.assertEqual(sync.call_count, 3)  # The side file, the document and their folder.
 
     def test_side_files_take_the_mode_of_the_document(self):
         self.path.touch(0o600)

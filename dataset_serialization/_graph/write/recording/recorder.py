@@ -111,7 +111,7 @@ class Job:
             self._bound = math.inf  # Only a pass that reaches the end fills a cache.
 
     def run(self, meter: Meter) -> Node:
-        """Makes the pass, and returns a stage that yields its elements. A Python function's error is raised as it is."""
+        """Makes the pass, and returns a stage that yields its elements. A user's function raises its own error."""
         variant, flat = self._variant, specs.flat_tensor_specs(self._spec)
         covered = topological_order([self.stage])
         tokens = [ops.attr(node, "token").s.decode() for node in self._library.inside(covered) if node.op in ops.PYTHON]
