@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks.measuring import medians, report
-from dataset_serialization import ClientStore, arrays
+from dataset_serialization import ClientStore, arrays, partitioners
 
 EXAMPLES, FEATURES = 100, 784
 COHORT, BATCH = 50, 20
@@ -91,6 +91,23 @@ def rows(folder: pathlib.Path, options: argparse.Namespace) -> None:
     report("a client through arrays.open_store", figure, "at most 3, goal 1.5")
 
 
+def pooled(folder: pathlib.Path, options: argparse.Namespace) -> None:
+    """The last two pass the 128 MiB that a view keeps in memory, so they are read from the file in every pass."""
+    for clients, features in (1000, 16), (300, FEATURES), (20_000, 16), (1000, FEATURES):
+        count = clients * EXAMPLES
+        examples = {"x": np.random.default_rng(0).random((count, features), np.float32), "y": np.arange(count) % 10}
+        with ClientStore(folder / "pooled.store", "w") as store:
+            store.add_partitioned(examples, partitioners.iid(clients))
+            in_memory = tf.data.Dataset.from_tensor_slices(examples)
+            works = {
+                "memory": lambda: drain(in_memory.batch(256)),  # noqa: B023
+                "pooled": lambda: drain(store.pooled().batch(256)),
+            }
+            baseline, taken = medians(works, rounds=3).values()
+        figure = f"{taken * 1e3:.0f} ms, {taken / baseline:.1f} x in memory"
+        report(f"pooled, {clients:,} clients of {EXAMPLES} x {features}", figure, "at most 2")
+
+
 def partition(folder: pathlib.Path, options: argparse.Namespace) -> None:
     """It needs the repository's history, to measure release 1 itself."""
 
@@ -114,7 +131,7 @@ def partition(folder: pathlib.Path, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"rounds": rounds, "rows": rows, "partition": partition}
+    parts = {"rounds": rounds, "rows": rows, "pooled": pooled, "partition": partition}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=list(parts), nargs="+", default=list(parts))
     parser.add_argument("--clients", type=int, default=100_000)

@@ -48,6 +48,11 @@ def pairs(seed: int) -> dict[str, tuple[object, flower.Partitioner]]:
         partitioners.classes_per_client(CLIENTS, "y", 2, seed=seed),
         flower.PathologicalPartitioner(CLIENTS, "y", 2, class_assignment_mode="deterministic", seed=seed),
     )
+    for each in (2, 5):
+        found[f"{each} shards each"] = (
+            partitioners.shards(CLIENTS, "y", each, seed=seed),
+            flower.ShardPartitioner(CLIENTS, "y", num_shards_per_partition=each, seed=seed),
+        )
     return found
 
 

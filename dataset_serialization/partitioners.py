@@ -1,15 +1,17 @@
 """Ways to deal a pooled dataset's examples to clients, for `ClientStore.add_partitioned`.
 
-Every example goes to exactly one client. The clients are named by number, padded with zeros to one width. The result
-depends only on the data and the seed. `label` is the name of a field, or a function of the element.
+Every example goes to exactly one client, except with `from_indices`. With `num_clients`, the clients are named by
+number, padded with zeros to one width. The result depends only on the data and the seed. `label` is the name of a
+field, or a function of the element.
 """
 
 import typing as _typing
 from collections.abc import Iterable as _Iterable
+from collections.abc import Mapping as _Mapping
 
 from dataset_serialization._store.partitioning import schemes as _schemes
 
-__all__ = ["classes_per_client", "dirichlet", "iid"]
+__all__ = ["classes_per_client", "dirichlet", "from_counts", "from_indices", "iid", "shards"]
 
 
 def iid(num_clients: int, *, weights: _Iterable[float] | None = None, seed: int = 0) -> _schemes.Partitioner:
@@ -63,3 +65,55 @@ def classes_per_client(
         >>> store.close()
     """
     return _schemes.ClassesPerClient(num_clients, seed, label, classes_each)
+
+
+def shards(num_clients: int, label: _typing.Any, shards_each: int, *, seed: int = 0) -> _schemes.Partitioner:
+    """Sorts the examples by label, cuts them into equal shards, and deals those out (McMahan and others, 2017).
+
+    Each client gets `shards_each` shards. Their sizes differ by at most one example, so that none is left out.
+
+    Example:
+        >>> store = ds.ClientStore("clients.store", "w")
+        >>> store.add_partitioned({"label": np.arange(12) % 4}, ds.partitioners.shards(2, "label", 2))
+        >>> [list(counts.values()) for counts in store.counts(by="label").values()]
+        [[3, 3], [3, 3]]
+        >>> store.close()
+    """
+    return _schemes.Shards(num_clients, seed, label, shards_each)
+
+
+def from_indices(indices: _Mapping[_typing.Any, _Iterable[int]]) -> _schemes.Partitioner:
+    """Gives each client the examples at its indices, in that order, as a published partition lists them.
+
+    Args:
+        indices: from each client's id, a string or an integer, to positions that count from 0. Clients may share
+            examples, and an example that no client lists is left out.
+
+    Example:
+        >>> store = ds.ClientStore("clients.store", "w")
+        >>> store.add_partitioned(np.array([10, 11, 12, 13]), ds.partitioners.from_indices({"ann": [2, 0], "bo": [2]}))
+        >>> {client_id: [int(x) for x in client] for client_id, client in store.items()}
+        {'ann': [12, 10], 'bo': [12]}
+        >>> store.close()
+    """
+    return _schemes.FromIndices(indices)
+
+
+def from_counts(
+    label: _typing.Any, counts: _Mapping[_typing.Any, _Mapping[_typing.Any, float]], *, seed: int = 0
+) -> _schemes.Partitioner:
+    """Deals each label's examples in the proportions of `counts`, so that a test set gets the skew of its train set.
+
+    Args:
+        counts: `{client_id: {label: count}}`, as a store's `counts(by=...)` returns it. Each label in the data must
+            have a count above zero in some client. A client whose share rounds to nothing is empty.
+
+    Example:
+        >>> train_counts = {"ann": {0: 30, 1: 10}, "bo": {1: 20}}
+        >>> store = ds.ClientStore("test.store", "w")
+        >>> store.add_partitioned({"label": np.arange(6) % 2}, ds.partitioners.from_counts("label", train_counts))
+        >>> store.counts(by="label")
+        {'ann': {0: 3, 1: 1}, 'bo': {1: 2}}
+        >>> store.close()
+    """
+    return _schemes.FromCounts(seed, label, counts)

@@ -3,13 +3,14 @@
 import functools
 import types
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
-from typing import Any
+from typing import Any, overload
 
 from dataset_serialization._errors import CorruptDataError, SerializationError
 from dataset_serialization._rows.form import Form
 from dataset_serialization._rows.rows import Rows
+from dataset_serialization._rows.table import Table
 from dataset_serialization._store import opening
-from dataset_serialization._store.core import arguments, pin_conditions, splits, stored, stored_rows
+from dataset_serialization._store.core import arguments, labels, pin_conditions, splits, stored, stored_rows
 from dataset_serialization._store.core.selection import ClientMapping, Selection
 from dataset_serialization._store.core.splits import Split
 from dataset_serialization._store.core.stored import Stored
@@ -72,17 +73,40 @@ class ArrayStore(ClientMapping[Rows, "ArrayStore"]):
         """The user's own notes, as `ClientStore.metadata` gives them."""
         return types.MappingProxyType(stored.unpack_metadata(self._clients.source.metadata_bytes()))
 
-    def counts(self) -> dict[str, int]:
-        """Returns each client's number of elements, without reading them.
+    @overload
+    def counts(self, by: None = None) -> dict[str, int]: ...
+
+    @overload
+    def counts(self, by: str | int) -> dict[str, dict[Any, int]]: ...
+
+    def counts(self, by: str | int | None = None) -> dict[str, Any]:
+        """Returns each client's number of elements, without reading them, or with `by` its `{label: count}`.
+
+        `by` names a field, as for `ClientView.counts`.
 
         Example:
             >>> with ds.ClientStore("clients.store", "w") as store:
             ...     store.add_partitioned({"user": ["ann", "ann", "bo"], "stars": [5, 3, 4]}, "user")
             >>> with ds.arrays.open_store("clients.store") as clients:
-            ...     clients.counts()
-            {'ann': 2, 'bo': 1}
+            ...     clients.counts(), clients.counts(by="stars")
+            ({'ann': 2, 'bo': 1}, {'ann': {3: 1, 5: 1}, 'bo': {4: 1}})
         """
-        return splits.counts(self._clients.entries(), self._splits, lambda client_id: len(self[client_id]))
+        if by is None:
+            return splits.counts(self._clients.entries(), self._splits, lambda client_id: len(self[client_id]))
+        return self._clients.source.consistently(lambda: dict(self._count_labels(by)))
+
+    def _count_labels(self, by: str | int) -> Iterator[tuple[str, labels.Counts]]:
+        """Yields each client's id with the counts of a field's values."""
+        source = self._clients.source
+        if (document := source.spec_document()) is None:
+            return
+        form = Form(document)
+        position = labels.find(form.build(labels.slots(len(form.leaves))), by)
+        labels.check_is_label(by, form.leaves[position : position + 1])
+        for (client_id, _, _), client in source.fetch_each(self._clients.entries()):
+            with arguments.naming(client_id):
+                counts = labels.of_table(_decoded(client_id, client, self._splits)[1], form.leaves[:position])
+            yield client_id, counts
 
     def round(self, round_number: int, run: str = "default") -> dict[str, Rows]:
         """Returns a pinned cohort as it was then, with the pin's own split and not this mapping's.
@@ -140,7 +164,7 @@ class ArrayStore(ClientMapping[Rows, "ArrayStore"]):
         return f"<ArrayStore of {self._clients.source.location!r}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        sides = [vars(side) for side in self._splits]
+        sides = [side.fields() for side in self._splits]
         return {**self._clients.source.state(), "chosen": self._clients.chosen(), "sides": sides}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -157,15 +181,8 @@ class ArrayStore(ClientMapping[Rows, "ArrayStore"]):
         return list(self._splits)
 
     def _rows(self, client_id: str, client: Stored, sides: Iterable[Split]) -> Rows:
-        """Decodes a client, and returns the rows that the splits keep."""
         with arguments.naming(client_id):
-            rows_format = stored_rows.of_graph(client.graph)
-            if rows_format is None:
-                raise _not_rows(client)
-            table, _ = rows_format.read(client.data)
-            for side in sides:
-                table = side.apply(client_id, table)
-            return Rows(_form_of(rows_format), table)
+            return Rows(*_decoded(client_id, client, sides))
 
 
 class _Items(ItemsView[str, Rows]):
@@ -184,6 +201,17 @@ class _Values(ValuesView[Rows]):
 
     def __iter__(self) -> Iterator[Rows]:
         return (rows for _, rows in self._mapping._each())
+
+
+def _decoded(client_id: str, client: Stored, sides: Iterable[Split]) -> tuple[Form, Table]:
+    """Returns the structure of a client's elements, and the rows that the splits keep."""
+    rows_format = stored_rows.of_graph(client.graph)
+    if rows_format is None:
+        raise _not_rows(client)
+    table, _ = rows_format.read(client.data)
+    for side in sides:
+        table = side.apply(client_id, table)
+    return _form_of(rows_format), table
 
 
 @functools.lru_cache(maxsize=16)

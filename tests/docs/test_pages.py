@@ -8,7 +8,8 @@ from absl.testing import absltest, parameterized
 
 from tests import pages, support
 
-WITH_EXAMPLES = {str(page.relative_to(pages.ROOT)) for page in pages.PAGES if "```python" in page.read_text()}
+_UNMARKED = re.compile(r"(?<!-->\n)```python")  # A block below a comment is run by the test or target that it names.
+WITH_EXAMPLES = {str(page.relative_to(pages.ROOT)) for page in pages.PAGES if _UNMARKED.search(page.read_text())}
 NEEDS_TFF, STARTS_WORKERS = "docs/federated.md", "docs/shipping.md"
 
 

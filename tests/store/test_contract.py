@@ -76,6 +76,7 @@ class Contract:
 
     def test_facts(self):
         self.assertEqual(self.store.counts(), {name: len(data) for name, data in CLIENTS.items()})
+        self.assertEqual(self.store.counts(by=""), {name: dict.fromkeys(data, 1) for name, data in CLIENTS.items()})
         self.assertEqual(self.store.cardinality("A"), len(CLIENTS["A"]))
         self.assertEqual(self.store.element_spec, tf.TensorSpec([], tf.int64))
         self.assertEqual((self.store.metadata["by"], self.store.metadata["classes"].tolist()), ("me", [0, 1, 2]))
@@ -84,6 +85,8 @@ class Contract:
         for size in 0, 6, len(IDS):
             self.assertEqual(self.store.sample(size, 3, seed=1), documented_sample(IDS, size, 3, 1))
         self.assertEqual(self.store.sample(2, 0, among=IDS[:5]), documented_sample(IDS[:5], 2, 0, 0))
+        self.assertCountEqual(self.store.sample(len(IDS) - 1, 0, weights=self.store.counts()), set(IDS) - {"empty"})
+        self.assertEqual(self.store.sample_poisson(1, 0), IDS)
 
     def test_rounds(self):
         store = self.store

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import numbers
 import sys
 from collections.abc import Iterable, Iterator
@@ -60,6 +61,24 @@ def integer(value: int, what: str) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{what} must be an int, not {value!r:.100}.")
     return int(value)
+
+
+def amount(value: float, what: str) -> float:
+    """Returns a finite number of zero or more as Python's own `int` or `float`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{what} must be a number, not {value!r:.100}.")
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{what} must be zero or more, and finite, not {value}.")
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def share(value: float, what: str) -> float:
+    """Returns a number from 0 to 1 as a `float`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{what} must be a number, not {value!r:.100}.")
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"{what} must be from 0 to 1, not {value}.")
+    return float(value)
 
 
 def round_key(run: str, round_number: int) -> tuple[str, int]:

@@ -72,6 +72,12 @@ def separate(steps: Sequence[Stored]) -> tuple[Conditions | None, Sequence[Store
     return Conditions(rules, files), steps[1:]
 
 
+def hashes_of(conditions: Conditions | None) -> dict[str, str]:
+    """Returns the SHA-256 of each noted file, by its path. Unlike a file's time, that stays when it is copied."""
+    paths = (item for by_path in conditions.files.values() for item in by_path.items()) if conditions else ()
+    return {path + ending: digest.sha256 for path, digests in paths for ending, digest in digests.items()}
+
+
 def digests_of(path: str) -> Digests:
     """Returns the digests of a file, or of all the files in a folder. A pipe, a device or a missing path has none."""
     return {ending: _digest_once_settled(path + ending) for ending in _endings(path)}

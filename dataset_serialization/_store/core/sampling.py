@@ -25,6 +25,44 @@ def draw(population: int, size: int, round_number: int, seed: int) -> list[int]:
     return positions
 
 
+def id_numbers(client_ids: Sequence[str]) -> np.ndarray:
+    """Returns a number for each client that depends only on its id. It serves every round."""
+    return np.fromiter((stable_number(f"id {client_id}") for client_id in client_ids), np.uint64, len(client_ids))
+
+
+def draw_poisson(numbers: np.ndarray, rate: float, round_number: int, seed: int) -> list[int]:
+    """Returns the positions of the clients that join a round, given their `id_numbers`. Each has the chance `rate`."""
+    return np.flatnonzero(_lots(numbers, f"poisson {seed} {round_number}") < rate).tolist()
+
+
+def draw_weighted(numbers: np.ndarray, weights: np.ndarray, size: int, round_number: int, seed: int) -> list[int]:
+    """Returns `size` positions, each drawn from those that remain with a chance in proportion to its weight.
+
+    Each client waits for an exponential time whose rate is its weight, and the first to arrive are the cohort
+    (Efraimidis and Spirakis, 2006). The times are compared as logarithms, which no weight can overflow.
+    """
+    eligible = np.flatnonzero(weights)
+    if not 0 <= size <= len(eligible):
+        raise ValueError(f"Cannot sample {size} of the {len(eligible)} clients whose weight is above zero.")
+    lots = _lots(numbers[eligible], f"weighted {seed} {round_number}")
+    times = np.log(-np.log(lots)) - np.log(weights[eligible])
+    return eligible[np.argsort(times, kind="stable")[:size]].tolist()
+
+
+def _lots(numbers: np.ndarray, name: str) -> np.ndarray:
+    """Returns each client's number between 0 and 1 for one round. The mixing is that of SplitMix64."""
+    # A digest for each client and round would take half a second at 300,000 clients.
+    words = numbers ^ np.uint64(stable_number(name))
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return _as_fractions(words ^ (words >> np.uint64(31)))
+
+
+def _as_fractions(words: np.ndarray) -> np.ndarray:
+    """Returns numbers of 64 bits as floats between 0 and 1, and never either."""
+    return ((words >> np.uint64(12)).astype(np.float64) + 0.5) / 2.0**52
+
+
 def client_seed(seed: int, round_number: int, client_id: str) -> int:
     """Returns the seed that `cohort` loads a client with."""
     return stable_number(f"cohort {seed} {round_number} {client_id}")
@@ -59,7 +97,7 @@ def held_out_clients(fraction: float, seed: int, client_ids: Sequence[str]) -> s
 
 def uniform(name: str, count: int) -> np.ndarray:
     """Returns numbers between 0 and 1, and never either."""
-    return ((random_words(name, count) >> np.uint64(12)).astype(np.float64) + 0.5) / 2.0**52
+    return _as_fractions(random_words(name, count))
 
 
 def dirichlet(name: str, alpha: float, draws: int, size: int) -> np.ndarray:

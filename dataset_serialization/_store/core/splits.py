@@ -1,9 +1,9 @@
-"""Decides which of a client's examples are on each side of `split(by="examples")`."""
+"""Decides which of a client's examples are on each side of a split by "examples" or by "order"."""
 
 import dataclasses
 import functools
-import numbers
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,17 +23,22 @@ class Split:
         seed: chooses those examples.
         depth: how many splits come before it, so that a second one with the same seed draws anew.
         is_test: whether this is the test side.
+        by_order: whether the test side is the last examples, and not random ones.
     """
 
     fraction: float
     seed: int
     depth: int
     is_test: bool
+    by_order: bool = False
 
     def keeps(self, client_id: str, count: int) -> np.ndarray:
         """Returns, for each of the client's examples, whether it is on this side."""
         is_test = np.zeros(count, bool)
-        order = sampling.permutation(f"examples {self.seed} {self.depth} {client_id}", count)
+        if self.by_order:
+            order = np.arange(count)[::-1]
+        else:
+            order = sampling.permutation(f"examples {self.seed} {self.depth} {client_id}", count)
         is_test[order[: sampling.held_out(self.fraction, count)]] = True
         return is_test == self.is_test
 
@@ -46,15 +51,20 @@ class Split:
         """Returns the rows that are on this side, in their order."""
         return table[np.flatnonzero(self.keeps(client_id, table.count))]
 
+    def fields(self) -> dict[str, Any]:
+        """Returns what a pin or a pickle holds. A split by examples keeps the fields that it had in release 2."""
+        return {name: value for name, value in vars(self).items() if name != "by_order" or value}
+
     def to_stored(self) -> Stored:
         """Returns the step as a pin holds it."""
         graph = stored.make_graph({"kind": stored.SPLIT})
-        return Stored(graph, stored.pack(graph, [], dataclasses.asdict(self)), Facts(0)).joined()
+        return Stored(graph, stored.pack(graph, [], self.fields()), Facts(0)).joined()
 
 
-def sides(fraction: float, seed: int, depth: int) -> tuple[Split, Split]:
+def sides(fraction: float, seed: int, depth: int, by_order: bool) -> tuple[Split, Split]:
     """Returns the train side and the test side."""
-    return Split(fraction, seed, depth, False), Split(fraction, seed, depth, True)
+    train = Split(fraction, 0 if by_order else seed, depth, False, by_order)
+    return train, dataclasses.replace(train, is_test=True)
 
 
 def from_stored(step: Stored) -> Split | None:
@@ -64,7 +74,7 @@ def from_stored(step: Stored) -> Split | None:
     fields, _ = stored.unpack(step.graph, step.data)
     with parsing("a pinned split"):
         fraction, seed = checked_arguments(fields["fraction"], fields["seed"], "examples")
-        return Split(fraction, seed, int(fields["depth"]), bool(fields["is_test"]))
+        return Split(fraction, seed, int(fields["depth"]), bool(fields["is_test"]), bool(fields.get("by_order")))
 
 
 def size_after(sides: Sequence[Split], count: int) -> int:
@@ -85,10 +95,7 @@ def counts(entries: Iterable[Entry], sides: Sequence[Split], count_by_reading: C
 
 def checked_arguments(test_fraction: float, seed: int, by: str) -> tuple[float, int]:
     """Checks the arguments of `split`, and returns the fraction and the seed."""
-    if by not in ("examples", "clients"):
-        raise (ValueError if isinstance(by, str) else TypeError)(f"by must be 'examples' or 'clients', not {by!r}.")
-    if isinstance(test_fraction, bool) or not isinstance(test_fraction, numbers.Real):
-        raise TypeError(f"test_fraction must be a number, not {test_fraction!r:.100}.")
-    if not 0 <= float(test_fraction) <= 1:
-        raise ValueError(f"test_fraction must be from 0 to 1, not {test_fraction}.")
-    return float(test_fraction), arguments.integer(seed, "seed")
+    if by not in ("examples", "order", "clients"):
+        kind = ValueError if isinstance(by, str) else TypeError
+        raise kind(f"by must be 'examples', 'order' or 'clients', not {by!r}.")
+    return arguments.share(test_fraction, "test_fraction"), arguments.integer(seed, "seed")

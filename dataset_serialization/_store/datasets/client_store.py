@@ -216,8 +216,8 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
         not be had again is refused. The arguments are those of `ClientView.pin_round`.
 
         Raises:
-            ValueError: the run has already pinned this round, an id is repeated, a client needs a `seed`, the datasets
-                of a mapping are not what would be pinned, or `check_files` is true and the files cannot be known.
+            ValueError: the run has pinned this round with other content, a client needs a `seed`, or another cause that
+                `ClientView.pin_round` lists.
             KeyError: an id is not in the store.
 
         Example:

@@ -14,6 +14,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from dataset_serialization import _reader
@@ -22,14 +23,16 @@ from dataset_serialization._errors import CorruptDataError, parsing
 from dataset_serialization._graph.ir import arrays, row_sources, stage_table
 from dataset_serialization._graph.ir.pipeline import Library, Node, Pipeline, constant, make
 from dataset_serialization._graph.ir.row_sources import RowSource
+from dataset_serialization._io import memory
 from dataset_serialization._reader import Allow
-from dataset_serialization._rows import checking
+from dataset_serialization._rows import checking, writing
+from dataset_serialization._rows import leaves as leaf_kinds
 from dataset_serialization._rows.leaves import Leaf
-from dataset_serialization._rows.table import Table
+from dataset_serialization._rows.table import Stacked, Table
 from dataset_serialization._saved_model import file_members
 from dataset_serialization._saved_model.traits import NO_TRAITS, Traits
 from dataset_serialization._store.core import stored, stored_rows
-from dataset_serialization._store.core.stored import Stored
+from dataset_serialization._store.core.stored import Facts, Stored
 from dataset_serialization._store.core.stored_rows import RowsFormat
 from dataset_serialization._store.datasets import batches, graph_form
 from dataset_serialization._structure import codec
@@ -98,6 +101,15 @@ class RowsClient(Client):
         super().__init__(form)
         self.format = rows_format
         self._table: Table | None = None
+
+    @classmethod
+    def of_tables(cls, like: RowsFormat, tables: Sequence[Table]) -> "RowsClient":
+        """Returns one client with the rows of tables that are checked already. It has no options or attributes."""
+        rows_format = stored_rows.for_spec(like.element_spec, like.leaves)
+        table = _concatenated(like.leaves, tables)
+        client = cls(Stored(rows_format.graph, b"", Facts(table.count)), rows_format)
+        client._table = table
+        return client
 
     def table(self) -> Table:
         """Returns its rows, which are read and checked once."""
@@ -168,6 +180,20 @@ class BlobClient(Client):
         _reader.load(contents, allow, unpack=unpack_files)
         file_members.warn_about_outside(contents.manifest.outside_files)
         return contents.pipeline
+
+
+def _concatenated(leaves: Sequence[Leaf], tables: Sequence[Table]) -> Table:
+    """Returns the tables as one. Numbers of fixed shapes are copied only once, to where TensorFlow can share them."""
+    if len(tables) == 1:
+        return tables[0]
+    if not all(field.is_fixed and field.dtype != leaf_kinds.STRING for field in leaf_kinds.fields(leaves)):
+        return writing.concatenate(leaves, tables)
+    count, columns = sum(table.count for table in tables), []
+    for pieces in zip(*(table.columns for table in tables), strict=True):
+        values: list[Any] = [piece.values for piece in pieces]
+        buffer = memory.aligned_buffer(sum(each.nbytes for each in values)).view(values[0].dtype)
+        columns.append(Stacked(np.concatenate(values, out=buffer.reshape(count, *values[0].shape[1:]))))
+    return Table(count, columns)
 
 
 def source_of(leaves: Sequence[Leaf], table: Table) -> RowSource:

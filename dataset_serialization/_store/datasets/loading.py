@@ -122,6 +122,12 @@ class Loader:
             call = None if self._coerces else self._template_call(client_id, client, seed)
             return call and call.variant()
 
+    def plain_rows(self, client_id: str, client: Client) -> Table | None:
+        """Returns the client's elements after the steps as a table, or None if only a pipeline gives them."""
+        if isinstance(client, RowsClient) and self.last_preprocessing is None:
+            return self._after_first_splits(client_id, client)
+        return None
+
     def pipeline(self, client_id: str, client: Client) -> Pipeline:
         """Returns the client's audited pipeline after the steps, with no seed."""
         with runtime.on_host():

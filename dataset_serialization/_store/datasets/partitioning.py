@@ -23,7 +23,7 @@ from dataset_serialization._store.core.stored_rows import RowsFormat
 from dataset_serialization._store.datasets import batches, decoding, encoding, keys, loading, pooled, splitting
 from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._store.datasets.pooled import Pooled
-from dataset_serialization._store.partitioning.schemes import Partitioner
+from dataset_serialization._store.partitioning.schemes import Partition, Partitioner
 from dataset_serialization._store.sqlite.store import SqliteStore, Writer
 from dataset_serialization._structure import codec, coercion
 from dataset_serialization._tensorflow import datasets, runtime, specs
@@ -44,7 +44,7 @@ def add(
     """Writes one client for each key, in one transaction. The arguments are those of `add_partitioned`."""
     _check_options(key_fn, drop_key, if_exists)
     with runtime.on_host():
-        examples, client_ids, owners = _assign(given, key_fn, drop_key)
+        examples, client_ids, partition = _assign(given, key_fn, drop_key)
 
         def write(writer: Writer) -> None:
             if isinstance(key_fn, Partitioner):
@@ -57,7 +57,7 @@ def add(
 
             def clients() -> Iterator[tuple[str, Stored]]:
                 remaining = iter(client_ids)
-                for rows, bounds in _grouped(table, owners, len(client_ids)):
+                for rows, bounds in _grouped(table, partition):
                     fresh = rows_format.write_runs(rows, bounds, options)
                     for (start, stop), client_id in zip(itertools.pairwise(bounds), remaining, strict=False):
                         try:
@@ -80,7 +80,7 @@ def _check_replaces_whole_partition(store: SqliteStore, client_ids: list[str]) -
     """Refuses a store with other numbered clients. They come from an earlier partition, whose examples would stay."""
     own = set(client_ids)
     others = [name for name, _, _ in store.scan() if name.isascii() and name.isdigit() and name not in own]
-    if others:
+    if others and any(name.isascii() and name.isdigit() for name in own):
         raise ValueError(
             f"The store has the numbered clients {arguments.some_of(others)}, which are not among the partitioner's "
             f"{client_ids[0]!r} to {client_ids[-1]!r}, so it would hold two partitions at once. Call clear() first, "
@@ -98,8 +98,8 @@ def _check_options(key_fn: Any, drop_key: bool, if_exists: str) -> None:
         raise ValueError("drop_key removes the field that is the key, so key_fn must be the name of a field.")
 
 
-def _assign(given: Any, key_fn: Any, drop_key: bool) -> tuple[Pooled, list[str], np.ndarray]:
-    """Returns the examples to store, the ids, and the position of each example's id."""
+def _assign(given: Any, key_fn: Any, drop_key: bool) -> tuple[Pooled, list[str], Partition]:
+    """Returns the examples to store, the ids in sorted order, and the examples of each."""
     if datasets.is_dataset(given):
         pooled.check_dataset(given)
         count = int(given.cardinality())
@@ -114,7 +114,7 @@ def _assign(given: Any, key_fn: Any, drop_key: bool) -> tuple[Pooled, list[str],
         key_fn.check_count(examples.table.count)
         classes, ranks = labels.read(examples) if labels else ([], np.zeros(examples.table.count, np.int64))
         keys.check_are_classes(classes)
-        return examples, key_fn.client_ids(), key_fn.assign(ranks)
+        return examples, key_fn.client_ids(), key_fn.partition(classes, ranks)
     reader = keys.Reader(given.element_spec, key_fn, "key_fn")
     examples = given if isinstance(given, Pooled) else pooled.of_dataset(given)
     values, ranks = reader.read(examples)
@@ -126,7 +126,8 @@ def _assign(given: Any, key_fn: Any, drop_key: bool) -> tuple[Pooled, list[str],
     # In the order of the store's index, where 7 and "7" are one client.
     positions = {name: position for position, name in enumerate(sorted(set(names)))}
     owners = np.array([positions[name] for name in names], np.int64)[ranks]
-    return examples.without(field) if field and drop_key else examples, list(positions), owners
+    partition = Partition.of_owners(owners, len(positions))
+    return examples.without(field) if field and drop_key else examples, list(positions), partition
 
 
 def _fitted(store: SqliteStore, writer: Writer, examples: Pooled, own_spec: Any) -> tuple[Table, RowsFormat]:
@@ -144,10 +145,9 @@ def _fitted(store: SqliteStore, writer: Writer, examples: Pooled, own_spec: Any)
     return table, stored_rows.for_spec(shared, arrays.leaves_of(spec))
 
 
-def _grouped(table: Table, owners: np.ndarray, clients: int) -> Iterator[tuple[Table, list[int]]]:
+def _grouped(table: Table, partition: Partition) -> Iterator[tuple[Table, list[int]]]:
     """Yields the rows of the next few clients, with the bounds between those clients."""
-    order = np.argsort(owners, kind="stable")
-    offsets = strings.offsets_of(np.bincount(owners, minlength=clients))
+    order, offsets, clients = partition.rows, strings.offsets_of(partition.sizes), len(partition.sizes)
     rows_at_once = max(1, _GATHERED_BYTES * table.count // max(table.nbytes, 1))
     first = 0
     with progress("Writing clients", clients) as advance:

@@ -67,12 +67,48 @@ def pin(clients: Selection, loader: Loader, request: Request) -> None:
         return Pin(entries, [conditions.to_stored(), *steps] if conditions else steps, request.seed)
 
     examined = store.consistently(examine)  # Hashing files can take long, so other writers do not wait for it.
+    if _is_pinned_already(store, request, examined):
+        return
 
     def write(writer: Writer) -> None:
         is_current = clients.require(request.client_ids) == examined.clients
-        writer.pin(request.run, request.round_number, examined if is_current else examine())
+        new = examined if is_current else examine()
+        if not _is_pinned_already(store, request, new):  # Another process may have pinned it meanwhile.
+            writer.pin(request.run, request.round_number, new)
 
     store.atomically(write)
+
+
+def _is_pinned_already(source: ClientSource, request: Request, new: Pin) -> bool:
+    """Returns whether the store has this very round, and raises `ValueError` if it has another by that number."""
+    try:
+        old = source.pinned(request.run, request.round_number)
+    except KeyError:
+        return False
+    if difference := _difference(old, new):
+        raise ValueError(
+            f"The store has already pinned {arguments.describe_round(request.run, request.round_number)}, with "
+            f"{difference}. Unpin it first, or use another run."
+        )
+    return True
+
+
+def _difference(old: Pin, new: Pin) -> str | None:
+    """Says what the old pin has in place of the new one's content, or returns None if both give the same round."""
+    if [entry.client_id for entry in old.clients] != [entry.client_id for entry in new.clients]:
+        return "other clients, or another order of them"
+    if changed := [was.client_id for was, now in zip(old.clients, new.clients, strict=True) if was.key != now.key]:
+        return f"other data for {arguments.some_of(changed)}"
+    if old.seed != new.seed:
+        return "no seed" if old.seed is None else f"the seed {old.seed}"
+    (old_conditions, old_steps), (conditions, steps) = map(pin_conditions.separate, (old.steps, new.steps))
+    if [step.joined()[:2] for step in old_steps] != [step.joined()[:2] for step in steps]:
+        return "another split or preprocessing"
+    if pin_conditions.hashes_of(old_conditions) != pin_conditions.hashes_of(conditions):
+        return "other outside files, or another check_files"
+    if (old_conditions and old_conditions.seed_rules) != (conditions and conditions.seed_rules):
+        return "the seeding rules of another release"
+    return None
 
 
 def _conditions(source: ClientSource, entries: Sequence[Entry], loader: Loader, request: Request) -> Conditions | None:

@@ -110,7 +110,7 @@ def from_stored(step: Stored) -> Step:
 def to_state(step: Step) -> dict[str, Any]:
     """Returns what a pickle holds of a step: its graph or, if it has a Python stage, the user's function."""
     if isinstance(step, Split):
-        return {"split": vars(step)}
+        return {"split": step.fields()}
     if step.python_stage:
         return {"trace": step.retracing}
     return {

@@ -18,7 +18,7 @@ from dataset_serialization._tensorflow import protos
 
 # The ops that read what their path names, and nothing else: a file, a database, or the folder of `Dataset.save`.
 _READING_THEIR_PATH = file_names.READING_ONE_FILE | stage_table.SQL | stage_table.LOAD
-_SERVICES = frozenset(op for op in ops.BY_EFFECT[NETWORK] if "Dataset" in op)
+_SERVICES = frozenset(op for op in ops.BY_EFFECT[NETWORK] if (known := ops.signature(op)) and known.is_stage)
 
 
 def why_a_seed_is_needed(client: Client) -> str | None:

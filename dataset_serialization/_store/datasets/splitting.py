@@ -10,41 +10,21 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dataset_serialization._graph.analysis import randomness
+from dataset_serialization._graph.analysis import order, sizes
 from dataset_serialization._graph.ir import handles, stage_table
 from dataset_serialization._graph.ir.pipeline import ARGUMENT, Node, Pipeline, constant
+from dataset_serialization._graph.ir.program_index import ProgramIndex
 from dataset_serialization._options import DEFAULT_MAX_ELEMENTS
 from dataset_serialization._store.datasets import tracing
 from dataset_serialization._tensorflow import datasets, specs
 
-# After these, which elements come, and in what order, does not depend on their values.
-_BLIND_TO_VALUES = stage_table.MAPS | stage_table.PLAIN_BATCHES | stage_table.TRANSPARENT | stage_table.SHUFFLE
-_BLIND_TO_VALUES |= {"TakeDataset", "SkipDataset", "RepeatDataset", "ShardDataset", "ZipDataset", "ConcatenateDataset"}
-_BLIND_TO_VALUES |= {"PaddedBatchDataset", "PaddedBatchDatasetV2", "WindowDataset"}
-_MAY_STOP_EARLY = stage_table.having(stage_table.Fact.MAY_STOP_EARLY)
 _REMEDY = "Split first, and shuffle or repeat in a preprocess() that follows."
 
 
 def check_order_is_fixed(pipeline: Pipeline) -> None:
     """Raises `ValueError` if a position could hold another example on another pass."""
-    has_random_values: set[Node] = set()
-    nodes = pipeline.nodes()
-    by_default = randomness.races_by_default(nodes)
-    for node in nodes:
-        is_random = randomness.varies(node, pipeline.library) or not has_random_values.isdisjoint(node.inputs)
-        if is_random or (randomness.is_random(node.op) and not node.is_stage):
-            has_random_values.add(node)
-        if not node.is_stage:
-            continue
-        is_reshuffle = randomness.draws_anew(node) and "Random" not in node.op
-        may_choose = node in has_random_values and node.op not in _BLIND_TO_VALUES and "Random" not in node.op
-        has_random_count = any(source in has_random_values and not source.is_stage for source in node.inputs)
-        races = "Parallel" in node.op and randomness.races(node, pipeline.library, by_default)
-        if is_reshuffle or may_choose or races or (has_random_count and node.op not in stage_table.MAPS):
-            raise ValueError(
-                f"It reshuffles, or its stage {pipeline.stage_name(node)} may give other examples on each pass, so its "
-                f"sides would mix. {_REMEDY}"
-            )
+    if reason := order.why_order_varies(ProgramIndex(pipeline), order.Between.PASSES):
+        raise ValueError(f"It may give other examples on each pass, as {reason}, so its sides would mix. {_REMEDY}")
 
 
 def count(pipeline: Pipeline, dataset: tf.data.Dataset) -> int:
@@ -67,17 +47,8 @@ def _one_more(total: tf.Tensor, element: Any) -> tf.Tensor:
 
 
 def repeats_for_ever(pipeline: Pipeline) -> bool:
-    """Returns whether an endless `repeat` reaches the last stage. A `filter` hides that from `cardinality`."""
-    endless: set[Node] = set()
-    for node in pipeline.nodes():
-        sources = [source in endless for source in node.inputs if source.is_stage]
-        if node.op in stage_table.REPEATING and (node.scalar("count") or 0) < 0:
-            endless.add(node)
-        elif node.op in stage_table.ZIP:
-            endless.update([node] if all(sources) else [])
-        elif any(sources) and node.op not in _MAY_STOP_EARLY:
-            endless.add(node)
-    return pipeline.root in endless
+    """Returns whether the pipeline is endless, even where a `filter` hides that from `cardinality`."""
+    return sizes.is_endless(pipeline.root, ProgramIndex(pipeline))
 
 
 def keep(pipeline: Pipeline, is_kept: np.ndarray) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, overload
 
 import tensorflow as tf
 
@@ -13,7 +13,7 @@ from dataset_serialization._store.core.pin_conditions import NotReplayableError
 from dataset_serialization._store.core.selection import ClientMapping, Selection
 from dataset_serialization._store.core.source import Entry
 from dataset_serialization._store.core.splits import Split
-from dataset_serialization._store.datasets import pinning, preprocessing, streaming
+from dataset_serialization._store.datasets import labels, pinning, preprocessing, streaming
 from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._store.datasets.preprocessing import Step
 from dataset_serialization._structure import codec, coercion
@@ -39,6 +39,7 @@ class ClientView(ClientMapping[tf.data.Dataset, "ClientView"]):
     def __init__(self, clients: Selection, loader: Loader, own_clients: set[Any]) -> None:
         self._clients, self._loader = clients, loader
         self._own_clients = own_clients  # The keys of the clients that read files and were written by this store.
+        self._pooler = streaming.Pooler()
 
     @property
     def element_spec(self) -> Any:
@@ -68,17 +69,34 @@ class ClientView(ClientMapping[tf.data.Dataset, "ClientView"]):
         client_id = arguments.client_id(client_id)
         return self._counts(self._clients.require([client_id]))[client_id]
 
-    def counts(self) -> dict[str, int]:
-        """Returns each client's `cardinality`, in the order of the ids.
+    @overload
+    def counts(self, by: None = None) -> dict[str, int]: ...
+
+    @overload
+    def counts(self, by: str | int) -> dict[str, dict[Any, int]]: ...
+
+    def counts(self, by: str | int | None = None) -> dict[str, Any]:
+        """Returns each client's `cardinality`, in the order of the ids, or with `by` its `{label: count}`.
+
+        Args:
+            by: a field that holds one number or string, or a batch of them: its name, its position in a tuple, or a
+                path such as "outer.inner". The clients are then read. `partitioners.from_counts` takes the result.
 
         Example:
             >>> store = ds.ClientStore("clients.store", "w")
-            >>> store.update(ann=tf.data.Dataset.range(4), bo=tf.data.Dataset.range(2))
+            >>> store.add_partitioned({"user": ["ann", "ann", "bo"], "stars": [5, 3, 4]}, "user")
             >>> store.counts()
-            {'ann': 4, 'bo': 2}
+            {'ann': 2, 'bo': 1}
+            >>> store.counts(by="stars")
+            {'ann': {3: 1, 5: 1}, 'bo': {4: 1}}
             >>> store.close()
         """
-        return self._clients.source.consistently(lambda: self._counts(self._clients.entries()))
+        source = self._clients.source
+        if by is None:
+            return source.consistently(lambda: self._counts(self._clients.entries()))
+        if (spec := self.element_spec) is None:
+            return {}
+        return source.consistently(lambda: dict(labels.count(self._clients, self._loader, spec, by)))
 
     def preprocess(self, fn: Callable[[tf.data.Dataset], tf.data.Dataset]) -> "ClientView":
         """Returns a view of `fn(client)` for each client.
@@ -145,7 +163,10 @@ class ClientView(ClientMapping[tf.data.Dataset, "ClientView"]):
         return streaming.numbered(self._clients.source, entries, self._loader, self._known_spec(), seeds)
 
     def pooled(self) -> tf.data.Dataset:
-        """Returns every client's elements as one dataset, in the order of the ids. It reads as `stream` does.
+        """Returns every client's elements as one dataset, in the order of the ids.
+
+        Plain rows of up to 128 MiB are read now, and the view keeps them for its next call. Anything else is read as
+        a pass reaches it, as in `stream`.
 
         Example:
             >>> store = ds.ClientStore("clients.store", "w")
@@ -154,10 +175,7 @@ class ClientView(ClientMapping[tf.data.Dataset, "ClientView"]):
             [0, 1, 2, 3, 0, 1]
             >>> store.close()
         """
-        entries, total = self._clients.entries(), None
-        if not self._loader.last_preprocessing and all(entry.facts.cardinality >= 0 for entry in entries):
-            total = sum(splits.size_after(self._sides(), entry.facts.cardinality) for entry in entries)
-        return streaming.joined(self._clients.source, entries, self._loader, self._known_spec(), total)
+        return self._pooler.pooled(self._clients, self._loader, self._known_spec())
 
     def pin_round(
         self,
@@ -170,7 +188,8 @@ class ClientView(ClientMapping[tf.data.Dataset, "ClientView"]):
     ) -> None:
         """Keeps the clients' data, the view's graph and the seed, so that `ClientStore.round` gives this `cohort`.
 
-        No data is copied. A round that could not be had again is refused.
+        No data is copied. A round that could not be had again is refused. Pinning a round again with the same content
+        does nothing, so a loop that was restarted goes on.
 
         Args:
             round_number: the round, as for `cohort`.
@@ -181,8 +200,8 @@ class ClientView(ClientMapping[tf.data.Dataset, "ClientView"]):
                 `round` refuses it once they have changed. False pins them by name only.
 
         Raises:
-            ValueError: the run has already pinned this round, an id is repeated, the datasets of a mapping are not
-                what would be pinned, or `check_files` is true and the outside files cannot be known.
+            ValueError: the run has pinned this round with other content, an id is repeated, the datasets of a mapping
+                are not what would be pinned, or `check_files` is true and the outside files cannot be known.
             KeyError: an id is not a client's.
             SerializationError: the preprocessing has a Python stage, or a seed cannot replay a client.
 
@@ -220,6 +239,7 @@ class ClientView(ClientMapping[tf.data.Dataset, "ClientView"]):
         policy = _options.permissions(state["allow"], state.get("read_from", ()))
         self._loader, self._own_clients = Loader(policy, state["element_spec"], steps), set()
         self._clients = Selection(opening.reopen(state), state.get("chosen"))
+        self._pooler = streaming.Pooler()
 
     def _reopened(self) -> "ClientView":
         """Returns a view that does not close with this one's store."""

@@ -13,7 +13,7 @@ from dataset_serialization._rows.form import Form
 from dataset_serialization._rows.leaves import Leaf
 from dataset_serialization._rows.strings import Array, Strings
 from dataset_serialization._rows.table import Stacked, Table
-from dataset_serialization._store.core import stored_rows
+from dataset_serialization._store.core import labels, stored_rows
 from dataset_serialization._store.core.stored import Stored
 from dataset_serialization._structure import containers
 
@@ -26,7 +26,7 @@ class ElementCoder:
         leaves = self._form.leaves
         if not leaves or any(leaf.kind == leaf_kinds.DATASET for leaf in leaves):
             raise ValueError("element_spec must describe one element, as a nest of dense, ragged or sparse tensors.")
-        self._shape = self._form.build([_Slot(position) for position in range(len(leaves))])
+        self._shape = self._form.build(labels.slots(len(leaves)))
         self._has_parts = any(leaf.parts for leaf in leaves)
 
     def __reduce__(self) -> Any:
@@ -53,21 +53,17 @@ class ElementCoder:
         return rows_format.write(writer.finish(), WriterOptions(max_serialized_size_bytes=None))
 
 
-class _Slot(int):
-    """Stands for a leaf in a spec's containers, and is that leaf's position."""
-
-
 def _leaves(shape: Any, value: Any, place: str) -> Iterator[tuple[int, Any, str]]:
     """Yields each leaf's position, value and path. Fields match by name where both have names, or else by position."""
-    if isinstance(shape, _Slot):
+    if isinstance(shape, labels.Slot):
         yield shape, value, place
         return
-    if not _is_container(shape):  # None, or a constant field of an extension type.
+    if not labels.is_container(shape):  # None, or a constant field of an extension type.
         if value is not shape and (isinstance(value, np.ndarray) or value != shape):
             raise ValueError(f"The spec has {shape!r} at {place}, and the element has {value!r:.100}.")
         return
     names, shapes = containers.children(shape)
-    own_names, values = containers.children(value) if _is_container(value) else (None, None)
+    own_names, values = containers.children(value) if labels.is_container(value) else (None, None)
     if names and own_names:
         values = [values[own_names.index(name)] for name in names] if set(names) == set(own_names) else None  # type: ignore[index]
     elif isinstance(shape, Mapping) != isinstance(value, Mapping):  # A dict's fields have no order to go by.
@@ -77,11 +73,6 @@ def _leaves(shape: Any, value: Any, place: str) -> Iterator[tuple[int, Any, str]
         raise ValueError(f"The spec has {wanted} at {place}, and the element has {own_names or value!r:.200}.")
     for label, inner_shape, inner_value in zip(names or range(len(shapes)), shapes, values, strict=True):
         yield from _leaves(inner_shape, inner_value, f"{place}[{label!r}]")
-
-
-def _is_container(value: Any) -> bool:
-    is_record = containers.attrs_fields(type(value)) is not None or hasattr(value, "__tf_flatten__")
-    return is_record or isinstance(value, (Mapping, tuple, list))
 
 
 def _parts(leaf: Leaf, value: Any, place: str) -> list[Array]:

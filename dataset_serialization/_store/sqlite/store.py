@@ -1,5 +1,6 @@
 """Reads and changes a store in one SQLite file: `SqliteStore` is its `ClientSource`, and `Writer` its `ClientSink`."""
 
+import itertools
 import json
 import marshal
 import secrets
@@ -68,6 +69,21 @@ class SqliteStore(ClientSource):
 
     def fetch(self, entries: Sequence[Entry]) -> list[Stored]:
         return self.database.read(lambda connection: [self._fetch(connection, entry) for entry in entries])
+
+    def fetch_each(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Stored]]:
+        """Yields each entry with its bytes. Small clients share a transaction, which costs more than their bytes."""
+        remaining = iter(entries)
+
+        def next_group(connection: Connection) -> list[tuple[Entry, Stored]]:
+            group, size = [], 0
+            for entry in itertools.islice(remaining, PAGE_ROWS):
+                group.append((entry, client := self._fetch(connection, entry)))
+                if (size := size + len(client.data)) >= _BATCH_BYTES:
+                    break
+            return group
+
+        while group := self.database.read(next_group):
+            yield from group
 
     def _fetch(self, connection: Connection, entry: Entry) -> Stored:
         """Returns an entry's bytes. If they are missing, it tells damage from a client that has changed since."""
