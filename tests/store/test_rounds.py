@@ -15,7 +15,7 @@ from dataset_serialization import ClientStore, CorruptDataError, NotAllowedError
 from dataset_serialization._cli import stores
 from dataset_serialization._io import file_io
 from dataset_serialization._store.core import pin_conditions, sampling
-from dataset_serialization._store.datasets import instantiation, templates
+from dataset_serialization._store.datasets import instantiation
 from dataset_serialization._store.sqlite.store import SqliteStore
 from tests.store.support import AWKWARD_IDS, StoreTestCase, contents, documented_sample, noise, numbers, sql
 from tests.support import values
@@ -218,7 +218,7 @@ class SeedRulesTest(StoreTestCase):
         view = store.preprocess(lambda client: client.shuffle(9))
         view.pin_round(1, ["a"])
         self.pin_as_release_2(view, 2)
-        templates._template.cache_clear()
+        instantiation._template.cache_clear()
         with mock.patch.object(instantiation, "with_seed", wraps=instantiation.with_seed) as with_seed:
             for number, rules in (2, instantiation.FIRST_RULES), (1, instantiation.LATEST_RULES):
                 self.assertCountEqual(values(store.round(number)["a"]), range(9))

@@ -8,7 +8,7 @@ from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
 from dataset_serialization._store.core.stored import Facts, Stored
-from dataset_serialization._store.datasets import decoding, loading, templates
+from dataset_serialization._store.datasets import decoding, instantiation, loading
 from tests import support
 
 D = tf.data.Dataset
@@ -43,7 +43,7 @@ class RoutesTest(support.TestCase):
         view = self.store.split(0.25)[0].preprocess(fn)
         with mock.patch.object(loading.Loader, "_with_steps", side_effect=AssertionError("It used no template.")):
             cached = support.values(view.cohort(3, ["a"], seed=1)["a"])
-        with mock.patch.object(templates, "call_for", return_value=None):
+        with mock.patch.object(instantiation, "template_call", return_value=None):
             self.assertEqual(support.values(view.cohort(3, ["a"], seed=1)["a"]), cached)
 
 

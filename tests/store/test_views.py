@@ -24,7 +24,7 @@ from dataset_serialization import (
 )
 from dataset_serialization._cli import stores
 from dataset_serialization._graph.read import binding
-from dataset_serialization._store.datasets import pinning, streaming, tracing
+from dataset_serialization._store.datasets import pinning, preprocessing, streaming
 from tests.store.processes import Child
 from tests.store.support import StoreTestCase, contents, numbers, sql
 from tests.support import values
@@ -442,7 +442,7 @@ class ReadFromTest(StoreTestCase):
         store = self.open()
         store["a"] = D.from_tensors("private")
         # Tracing copies a table's contents. A graph from elsewhere can still hold the op that reads the file.
-        with mock.patch.multiple(tracing, _fill_tables=mock.DEFAULT, _copy_resources=mock.DEFAULT):
+        with mock.patch.multiple(preprocessing, _fill_tables=mock.DEFAULT, _copy_resources=mock.DEFAULT):
             view = store.preprocess(looked_up)
         with mock.patch.object(pinning, "_conditions", return_value=None):
             view.pin_round(1, ["a"])

@@ -2,7 +2,7 @@
 
     bytes --decoding.decode--> client --add the view's steps--> pipeline --instantiation.instantiate--> dataset
 
-`templates` is a cache of the last two arrows. Clients of rows differ only in their data, so one function that takes the
+A template is a cache of the last two arrows. Clients of rows differ only in their data, so one function that takes the
 data as arguments serves them all.
 """
 
@@ -22,7 +22,7 @@ from dataset_serialization._rows.table import Table
 from dataset_serialization._store.core import arguments, stored
 from dataset_serialization._store.core.splits import Split
 from dataset_serialization._store.core.stored import Stored
-from dataset_serialization._store.datasets import decoding, instantiation, splitting, templates
+from dataset_serialization._store.datasets import decoding, instantiation, splitting
 from dataset_serialization._store.datasets.decoding import Client, RowsClient
 from dataset_serialization._store.datasets.preprocessing import Preprocessing, Step
 from dataset_serialization._structure import codec
@@ -168,7 +168,7 @@ class Loader:
         is_preprocessed = self.last_preprocessing is not None
         return instantiation.instantiate(pipeline, self.allow, trusted, seed, self.seed_rules, is_preprocessed)
 
-    def _template_call(self, client_id: str, client: Client, seed: int | None) -> templates.Call | None:
+    def _template_call(self, client_id: str, client: Client, seed: int | None) -> instantiation.TemplateCall | None:
         """Returns the client as a call of a template, or None if it cannot share one with other clients."""
         depth = len(self._first_splits)
         steps = [step for step in self.steps[depth:] if isinstance(step, Preprocessing)]
@@ -178,7 +178,7 @@ class Loader:
         self._check_steps_fit(client)
         graphs = tuple(step.graph(self.allow, depth + index) for index, step in enumerate(steps))
         table = self._after_first_splits(client_id, client)
-        return templates.call_for(client.format, table, graphs, client_id, seed, self.seed_rules)
+        return instantiation.template_call(client.format, table, graphs, client_id, seed, self.seed_rules)
 
     def _after_first_splits(self, client_id: str, client: RowsClient) -> Table:
         """Returns the client's rows that the splits before any preprocessing keep."""

@@ -1,32 +1,47 @@
-"""Pins a round and replays it. A round gives the same elements again, or one of the two is refused."""
+"""Pins a round and replays it. A round gives the same elements again, or one of the two is refused.
+
+Three things could make two loads of a stored client differ: its randomness, its timing and its outside files.
+"""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from dataset_serialization._errors import SerializationError
-from dataset_serialization._graph.analysis import file_names
+from dataset_serialization import _reader
+from dataset_serialization._errors import SerializationError, parsing
+from dataset_serialization._graph.analysis import effects, file_names, randomness
+from dataset_serialization._graph.analysis.string_sources import Tracer
+from dataset_serialization._graph.ir import graph_defs, ops, stage_table
+from dataset_serialization._graph.ir.pipeline import Library, Node, Pipeline
 from dataset_serialization._graph.read import grants
 from dataset_serialization._graph.runtime import restored
+from dataset_serialization._io import file_io
+from dataset_serialization._options import NETWORK, READ_FILES
 from dataset_serialization._reader import Allow
 from dataset_serialization._store import opening
-from dataset_serialization._store.core import arguments, pin_conditions, sampling
+from dataset_serialization._store.core import arguments, pin_conditions, sampling, stored
 from dataset_serialization._store.core.pin_conditions import Conditions, Digests, NotReplayableError
 from dataset_serialization._store.core.selection import Selection
 from dataset_serialization._store.core.source import ClientSource, Entry, Pin
-from dataset_serialization._store.datasets import decoding, instantiation, loading, preprocessing, repeatability
-from dataset_serialization._store.datasets.decoding import Client, RowsClient
+from dataset_serialization._store.datasets import decoding, instantiation, loading, preprocessing
+from dataset_serialization._store.datasets.decoding import BlobClient, Client, GraphClient, RowsClient
 from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._store.sqlite.store import Writer
-from dataset_serialization._tensorflow import datasets
+from dataset_serialization._tensorflow import datasets, protos
 
 PASS_THE_IDS = (
     "pin_round keeps the clients as the store holds them, with this view's steps and the seed that it is given. Call "
     "it on the view that gave these datasets, with the round and the seed of their cohort. To pin those ids anyway, "
     "pass list(mapping)."
 )
+
+
+# The ops that read what their path names, and nothing else: a file, a database, or the folder of `Dataset.save`.
+_READING_THEIR_PATH = file_names.READING_ONE_FILE | stage_table.SQL | stage_table.LOAD
+_SERVICES = frozenset(op for op in ops.BY_EFFECT[NETWORK] if (known := ops.signature(op)) and known.is_stage)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,14 +151,14 @@ def _examine(client_id: str, client: Client, loader: Loader, request: Request) -
     seed, opens_files = request.seed_of(client_id), client.form.facts.reads_outside_files
     if seed is not None and (loader.steps or not isinstance(client, RowsClient)):
         opens_files = file_names.opens_files(restored.pipeline_of(loader.restored(client_id, client, seed)))
-    if seed is None and (reason := repeatability.why_a_seed_is_needed(client)):
+    if seed is None and (reason := _why_a_seed_is_needed(client)):
         raise NotReplayableError(f'{reason}, so a replay would differ. Pass seed=, or write it with record="all".')
     given = request.datasets.get(client_id)
     if given is not None and not _is_what_is_pinned(given, client_id, client, loader, seed):
         raise NotReplayableError(f"Its dataset in client_ids is not what would be pinned. {PASS_THE_IDS}")
     if not (request.check_files and opens_files):
         return []
-    return repeatability.outside_paths(loader.pipeline(client_id, client))
+    return _outside_paths(loader.pipeline(client_id, client))
 
 
 def _is_what_is_pinned(
@@ -156,7 +171,7 @@ def _is_what_is_pinned(
         return False
     if not preprocessing.are_same(found.steps, wanted.steps):
         return False
-    return found.seeding == wanted.seeding or repeatability.is_same_under_any_seed(loader.pipeline(client_id, client))
+    return found.seeding == wanted.seeding or _is_same_under_any_seed(loader.pipeline(client_id, client))
 
 
 def _digests_of(path: str) -> Digests:
@@ -216,3 +231,84 @@ def check_files(conditions: Conditions | None, allow: Allow, described: str) -> 
 
 def _client_seed(seed: int | None, round_number: int, client_id: str) -> int | None:
     return None if seed is None else sampling.client_seed(seed, round_number, client_id)
+
+
+def _why_a_seed_is_needed(client: Client) -> str | None:
+    """Says why two loads of the client with no seed could differ, or returns None. It runs no op."""
+    if client.form.facts.draws_unseeded:
+        return "It draws unseeded random numbers"
+    if isinstance(client, BlobClient):
+        pipeline = _reader.read_contents(client.form.data).pipeline
+        races = _depends_on_timing(pipeline.nodes(), pipeline.library)
+    else:
+        races = isinstance(client, GraphClient) and _graph_depends_on_timing(client.form.graph)
+    return "Its elements depend on the timing of a parallel stage" if races else None
+
+
+@functools.lru_cache(maxsize=16)
+def _graph_depends_on_timing(graph: bytes) -> bool:
+    """Answers `_depends_on_timing` once for all the clients that share a graph."""
+    with parsing("the stored graph"):
+        library = graph_defs.library_of(protos.GraphDef.FromString(bytes(stored.open_graph(graph)[1][0])))
+        definitions = (definition for function in library.values() for definition in function.node_def)
+        return _depends_on_timing([Node(definition.op, definition=definition) for definition in definitions], library)
+
+
+def _depends_on_timing(nodes: list[Node], library: Library) -> bool:
+    """Returns whether a stage yields in any order, or its parallel calls share a random op or a variable."""
+    by_default = randomness.races_by_default(nodes)
+    for stage in (node for node in nodes if node.is_stage):
+        is_parallel = bool(ops.input_positions(stage.definition, "num_parallel_calls"))
+        inner = (Node(definition.op, definition=definition) for definition in library.inside([stage]))
+        keeps_state = any(op.op in ops.MUTATIONS or (randomness.is_random(op.op) and not op.is_stage) for op in inner)
+        if randomness.races(stage, library, by_default) or (is_parallel and keeps_state):
+            return True
+    return False
+
+
+def _is_same_under_any_seed(pipeline: Pipeline) -> bool:
+    """Returns whether the pipeline has nothing that a seed decides."""
+    is_random = any(randomness.is_random(op) or op in ops.MUTATIONS for op in pipeline.op_names())
+    return not is_random and not _depends_on_timing(pipeline.nodes(), pipeline.library)
+
+
+def _outside_paths(pipeline: Pipeline) -> list[str]:
+    """Returns every local path that the pipeline reads and that is not embedded.
+
+    Raises:
+        NotReplayableError: what it reads cannot be known before it runs.
+    """
+    paths = list(dict.fromkeys(_each_outside_path(pipeline)))
+    for url in filter(file_io.has_scheme, paths):
+        raise _files_unknown(f"It reads the URL {url!r}")
+    return paths
+
+
+def _each_outside_path(pipeline: Pipeline) -> Iterator[str]:
+    """Yields the path of each outside file that the pipeline reads, with repeats."""
+    nodes = pipeline.nodes()
+    for definition in (*(node.definition for node in nodes), *pipeline.library.inside(nodes)):
+        if definition.op in _SERVICES:
+            raise _files_unknown("It reads from a tf.data service")
+        path = effects.file_in_attribute(definition)
+        if path is not None and effects.FILE_ATTRS[definition.op][2] == READ_FILES:
+            yield path
+    for use in file_names.find(pipeline, Tracer(pipeline)):
+        op, stage = use.node.op, pipeline.stage_name(use.stages[0])
+        if use.embedded or op not in ops.BY_EFFECT[READ_FILES] | stage_table.STORING:
+            continue
+        if op in file_names.LISTINGS:
+            raise _files_unknown(f"Its stage {stage} lists a folder as it runs")
+        if op not in _READING_THEIR_PATH:
+            raise _files_unknown(f"Its stage {stage} chooses its own files, with the op {op}")
+        if not use.names.complete:
+            raise _files_unknown(f"Its stage {stage} computes the paths of its files as it runs")
+        yield from use.paths
+
+
+def _files_unknown(cause: str) -> NotReplayableError:
+    """Returns the error for a client whose outside data cannot be known before it runs."""
+    return NotReplayableError(
+        f"{cause}, so a pin could not tell if that data changed. Pass check_files=False to pin it by name only, or "
+        'store its elements with record="all".'
+    )

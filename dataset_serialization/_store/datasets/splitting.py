@@ -15,7 +15,7 @@ from dataset_serialization._graph.ir import handles, stage_table
 from dataset_serialization._graph.ir.pipeline import ARGUMENT, Node, Pipeline, constant
 from dataset_serialization._graph.ir.program_index import ProgramIndex
 from dataset_serialization._options import DEFAULT_MAX_ELEMENTS
-from dataset_serialization._store.datasets import tracing
+from dataset_serialization._store.datasets import preprocessing
 from dataset_serialization._tensorflow import datasets, specs
 
 _REMEDY = "Split first, and shuffle or repeat in a preprocess() that follows."
@@ -55,7 +55,7 @@ def keep(pipeline: Pipeline, is_kept: np.ndarray) -> None:
     """Adds the stages that yield only the marked elements."""
     flat = tuple(specs.flat_tensor_specs(pipeline.element_spec))
     arguments = [Node(ARGUMENT) for _ in range(3)]
-    added = tracing.to_pipeline(_traced(flat), arguments, flat)
+    added = preprocessing.to_pipeline(_traced(flat), arguments, flat)
     handles.isolate(added)
     values = pipeline.root, constant(is_kept, tf.bool), constant(int(is_kept.sum()), tf.int64)
     given = dict(zip(arguments, values, strict=True))
