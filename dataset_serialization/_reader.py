@@ -18,13 +18,13 @@ from dataset_serialization._graph.ir.pipeline import ARGUMENT, Node, Pipeline
 from dataset_serialization._graph.ir.row_sources import RowSource
 from dataset_serialization._graph.read import binding, prepare, remapping, replay
 from dataset_serialization._graph.read.audit import Audit
-from dataset_serialization._graph.read.load_options import AS_SENT, LoadOptions
+from dataset_serialization._graph.read.load_options import AS_SENT, BY_POSITION, LoadOptions
 from dataset_serialization._graph.runtime import restored
 from dataset_serialization._io import file_io, memory, urls
 from dataset_serialization._options import DEFAULT_ALLOW, READ_FILES, Policy, ReadFrom, check_flag, permissions
 from dataset_serialization._saved_model import file_members, saved_model, tensor_members
 from dataset_serialization._saved_model.traits import Traits
-from dataset_serialization._structure import codec, coercion
+from dataset_serialization._structure import codec
 from dataset_serialization._tensorflow import protos, runtime, specs, tensors
 
 Allow = Policy | None  # None grants all that can be granted.
@@ -38,7 +38,11 @@ def deserialize_dataset(
     allow: Iterable[str] = DEFAULT_ALLOW,
     read_from: ReadFrom = (),
     seed: int | None = None,
+    epochs: int | range | None = None,
+    start: int = 0,
     shard: tuple[int, int] | None = None,
+    even_shards: bool = False,
+    shard_by: str = BY_POSITION,
     skip: int = 0,
     path_map: PathMap | None = None,
 ) -> tf.data.Dataset:
@@ -52,7 +56,13 @@ def deserialize_dataset(
         read_from: a folder or a file, or several, that the pipeline may read and list. "read_files" grants them all.
         seed: decides every reshuffle and random op, so that two loads give the same elements on every pass. Stages
             that draw once, and seeded ops that may decide which elements pass, keep the sender's values.
+        epochs: a range of pass numbers, or `n` for `range(n)`. The dataset is those passes one after another, and
+            every `iter()` gives the same. Without it, each `iter()` is the next pass.
+        start: leaves out so many elements before sharding: what all the workers together have done.
         shard: `(index, count)` gives the elements of `.shard(count, index)`, without computing the others.
+        even_shards: whether to leave out the last elements that would not give one to each worker.
+        shard_by: "position" deals out the last elements. "source" cuts the pipeline as early as its examples allow, so
+            that each worker reads, shuffles and batches only its own files or rows.
         skip: gives the elements of `.skip(skip)`, after `shard`, without computing the earlier ones.
         path_map: opens the files under each old folder in the new one, as in `{"/data": "/mnt/data"}`. The new
             folders are granted, as by `read_from`.
@@ -63,18 +73,23 @@ def deserialize_dataset(
             says what to pass.
         SerializationError: the format is too new, an op or a class of the elements is not loaded, or `seed` cannot
             replay a stage.
-        ValueError: `shard` or `skip` comes without `seed`, and the order of the elements would differ between loads.
+        ValueError: an option that counts elements or epochs comes without `seed`, and the order would differ between
+            loads; or several epochs of an endless pipeline are asked for.
 
     Example:
-        >>> blob = serialize_dataset(tf.data.TextLineDataset("/data/train.txt"))
-        >>> dataset = deserialize_dataset(blob, read_from="/data")
+        >>> blob = ds.serialize_dataset(tf.data.Dataset.range(5))
+        >>> [int(x) for x in ds.deserialize_dataset(blob)]
+        [0, 1, 2, 3, 4]
+        >>> [int(x) for x in ds.deserialize_dataset(blob, epochs=2, start=3, shard=(0, 2))]
+        [3, 0, 2, 4]
     """
     if not isinstance(serialized_bytes, (bytes, bytearray, memoryview)):
         raise TypeError(
             f"serialized_bytes must be bytes, a bytearray or a memoryview, not {type(serialized_bytes).__name__}. "
             "For a path, call load_dataset."
         )
-    rules, options = path_maps.rules(path_map), LoadOptions.checked(seed, shard, skip)
+    rules = path_maps.rules(path_map)
+    options = LoadOptions.checked(seed, epochs, start, even_shards, shard, shard_by, skip)
     granted = _with_new_folders(permissions(allow, read_from), rules)
     return read_dataset(serialized_bytes, element_spec=element_spec, allow=granted, options=options, path_map=rules)
 
@@ -86,7 +101,11 @@ def load_dataset(
     allow: Iterable[str] = DEFAULT_ALLOW,
     read_from: ReadFrom = (),
     seed: int | None = None,
+    epochs: int | range | None = None,
+    start: int = 0,
     shard: tuple[int, int] | None = None,
+    even_shards: bool = False,
+    shard_by: str = BY_POSITION,
     skip: int = 0,
     path_map: PathMap | None = None,
     mmap: bool = False,
@@ -106,9 +125,13 @@ def load_dataset(
         ValueError: the blob cannot be mapped, as it is compressed, of version 1 or at a URL.
 
     Example:
-        >>> dataset = load_dataset("train.zip", read_from="/data/images", seed=7, shard=(0, 4))
+        >>> ds.save_dataset(tf.data.Dataset.range(6).shuffle(6), "train.zip")
+        >>> shards = [ds.load_dataset("train.zip", seed=7, epochs=1, shard=(index, 2)) for index in range(2)]
+        >>> sorted(int(x) for shard in shards for x in shard)
+        [0, 1, 2, 3, 4, 5]
     """
-    rules, options = path_maps.rules(path_map), LoadOptions.checked(seed, shard, skip)
+    rules = path_maps.rules(path_map)
+    options = LoadOptions.checked(seed, epochs, start, even_shards, shard, shard_by, skip)
     granted = _with_new_folders(permissions(allow, read_from), rules)
     check_flag("mmap", mmap)
     check_flag("verify", verify)
@@ -231,7 +254,7 @@ def read_dataset(
             guarded = pipeline if guarded is contents.pipeline else replay.apply(guarded, options)
     dataset = bind(pipeline, guarded, contents.writer)
     if element_spec is not None:
-        dataset = restored.seen_as(dataset, coercion.coerce_dataset_elements(dataset, element_spec))
+        dataset = restored.in_containers(dataset, element_spec)
     return traits.give_to(dataset)
 
 

@@ -88,7 +88,7 @@ def overrides_iteration(dataset: tf.data.Dataset) -> bool:
     """Whether the dataset's class has an `__iter__` of its own, so that its graph may give other elements."""
     while type(dataset).__iter__ is dataset_ops.DatasetV1Adapter.__iter__:
         dataset = dataset._dataset
-    return type(dataset).__iter__ is not Dataset.__iter__
+    return type(dataset).__iter__ is not Dataset.__iter__ and not isinstance(dataset, VariantDataset)
 
 
 def set_graph_options(dataset: tf.data.Dataset, serialized: bytes) -> None:

@@ -13,12 +13,18 @@ import tensorflow as tf
 
 import dataset_serialization as ds
 from dataset_serialization import _conversion
+from dataset_serialization._graph.analysis import randomness
+from dataset_serialization._graph.ir import ops, stage_table
+from dataset_serialization._graph.runtime import restored
 from tests import support
 from tests.differential import events, files
 from tests.differential.events import ERROR, MOST_PULLS
 from tests.differential.given import Trait
 from tests.differential.workloads import TWIN_KEYS
 from tests.replay.support import batch_size
+
+_GROUPING = stage_table.BATCHING | stage_table.GROUP_BY_WINDOW | stage_table.REBATCH
+_MIXING = stage_table.SHUFFLING | stage_table.CHOOSE | stage_table.READING_RECORDS
 
 
 def check(trial):
@@ -38,9 +44,47 @@ def check(trial):
         with trial.removing_new_files():
             passes = events.passes(seeded)
     _check_seed(trial, seeded, passes)
-    load_part = functools.partial(_load_part, trial, seed=trial.case.seed, mmap=trial.case.maps_seeded)
-    _check_sizes(trial, part := load_part(), seeded)
+    if trial.case.also_by_source:
+        _check_by_source(trial, seeded, passes[0])
+    epochs, passes = _joined(trial, passes)
+    options = {"seed": trial.case.seed, "epochs": epochs, "mmap": trial.case.maps_seeded}
+    load_part = functools.partial(_load_part, trial, **options)
+    _check_sizes(trial, part := load_part(), seeded.repeat(len(epochs)) if epochs else seeded)
     _check_passes(trial, part, passes, "under a seed", load_part)
+
+
+def _joined(trial, passes):
+    """Returns the case's `epochs` if the passes show what they hold, and the passes that a load with them makes."""
+    epochs = trial.case.epochs
+    if epochs and trial.excepts("only epoch 0, as only one pass is known", epochs.stop > len(passes)):
+        epochs = range(1)
+    if not epochs or trial.excepts("no epochs, as a pass is long or fails", not all(map(events.is_whole, passes))):
+        return None, passes
+    return epochs, [[element for number in epochs for element in passes[number]][:MOST_PULLS]] * len(passes)
+
+
+def _check_by_source(trial, seeded, whole):
+    """Two workers together have to give the elements of a whole pass, if they neither group nor draw on their own."""
+    shares = [_load(trial, seed=trial.case.seed, shard=(index, 2), shard_by="source") for index in range(2)]
+    for share in shares:
+        assert (share.element_spec, batch_size(share)) == (seeded.element_spec, batch_size(seeded)), "a share's spec"
+    with trial.removing_new_files():
+        passes = list(map(events.one_pass, shares))
+    if trial.excepts("shares of a pass that is long or fails are only read", not events.is_whole(whole)):
+        return
+    assert not any(ERROR in each for each in passes), "a share fails"
+    for share, each in zip(shares, passes, strict=True):
+        assert share.cardinality() < 0 or share.cardinality() == len(each), "a share has a wrong cardinality"
+    op_names = restored.pipeline_of(trial.copy).op_names()
+    may_regroup = op_names & _GROUPING and op_names & _MIXING
+    if trial.excepts("shares that may group on their own are only read", bool(may_regroup)):
+        return
+    together = [*passes[0], *passes[1]]
+    draws = any(op in ops.MUTATIONS or randomness.is_random(op) for op in op_names - stage_table.KINDS.keys())
+    if trial.excepts("shares with random values are only counted", draws):
+        assert len(together) == len(whole), f"the shares have {len(together)} elements for {len(whole)}"
+    else:
+        events.assert_same(sorted(together, key=repr), sorted(whole, key=repr), "the shares together")
 
 
 def _load(trial, **options):
@@ -51,9 +95,8 @@ def _load_part(trial, **options):
     """Loads a shard from another folder into other containers. The sender's folder is not granted."""
     grant = {"read_from": trial.folder} if "read_from" in trial.grant else {}
     moved, spec = {files.folder(): files.moved_folder()}, _in_other_containers(trial.copy.element_spec)
-    part = _load(
-        trial, shard=trial.case.shard, skip=trial.case.skip, path_map=moved, element_spec=spec, **grant, **options
-    )
+    options |= {name: getattr(trial.case, name) for name in ("start", "even_shards", "shard", "skip")}
+    part = _load(trial, path_map=moved, element_spec=spec, **grant, **options)
     assert support.exact(part.element_spec) == support.exact(spec), "element_spec= is not the spec of the copy"
     return part
 
@@ -80,7 +123,7 @@ def _check_without_seed(trial):
     _check_sizes(trial, part, trial.copy)
     if Trait.FRESH in trial.traits and trial.record != "all":
         trial.excepts("without a seed, only the size of a shard is compared")
-        is_whole = trial.case.shard[1] == 1 and not trial.case.skip
+        is_whole = trial.case.shard[1] == 1 and not (trial.case.skip or trial.case.start)
         is_fixed = trial.was_recorded or is_whole or Trait.FRESH_ORDER not in trial.traits
         assert is_fixed, "shard= takes an unseeded reshuffle with no seed"
         return
@@ -115,7 +158,10 @@ def _twins_in(value):
 
 def _check_sizes(trial, part, whole):
     (index, count), skip = trial.case.shard, trial.case.skip
-    assert part.cardinality() == whole.shard(count, index).skip(skip).cardinality(), "a shard has another cardinality"
+    rest = whole.skip(trial.case.start)
+    if trial.case.even_shards and rest.cardinality() > 0:
+        rest = rest.take(rest.cardinality() // count * count)
+    assert part.cardinality() == rest.shard(count, index).skip(skip).cardinality(), "a shard has another cardinality"
     assert batch_size(part) == batch_size(whole), "a shard has another batch size"
 
 
@@ -126,7 +172,8 @@ def _check_passes(trial, part, passes, what, load_again=None):
     """
     (index, count), skip = trial.case.shard, trial.case.skip
     for number, one_pass in enumerate(passes):
-        wanted = events.before_errors(one_pass)[index::count][skip:]
+        rest = events.before_errors(one_pass)[trial.case.start :]
+        wanted = rest[index::count][: len(rest) // count if trial.case.even_shards else None][skip:]
         # The error may be in an element that is left out.
         fails = trial.excepts("a shard only up to the first error", events.before_errors(one_pass) != one_pass)
         if fails and not wanted:
@@ -177,6 +224,8 @@ def _succeeds(trial, write_or_read, path):
 def _reason_for_no_checkpoint(error, trial):
     if "is stateful" in error.message and trial.traits & (Trait.RESOURCES | Trait.COUNTS):
         return "TensorFlow refuses a function with a table or a variable"
+    if "IteratorGetNextSync is stateful" in error.message and trial.case.epochs:
+        return "epochs that need iterators of their own"
     if "Random" in error.message and "is stateful" in error.message and Trait.SEEDED_OP in trial.traits:
         return "a seeded op keeps the sender's values"
     return None

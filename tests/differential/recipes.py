@@ -53,6 +53,8 @@ class Case(NamedTuple):
         maps_seeded: whether `mmap` goes with the seeded load that has `shard` and `skip`, or with the other.
         resumes_at: how many elements come before the checkpoint.
         also_without_seed: whether the other options are checked a second time, with no seed.
+        epochs: the passes that the seeded shard joins, if the pipeline ends.
+        also_by_source: whether the shards of `shard_by="source"` are checked too.
     """
 
     recipe: list[Line]
@@ -65,6 +67,10 @@ class Case(NamedTuple):
     maps_seeded: bool = True
     resumes_at: int = 1
     also_without_seed: bool = True
+    epochs: range | None = None
+    start: int = 0
+    even_shards: bool = False
+    also_by_source: bool = False
 
 
 def case(number):
@@ -95,7 +101,11 @@ def case(number):
         skip=draw.choice([0, 0, 1, 1, 2, 3, 7]),
         maps_seeded=draw.random() < 0.5,
         resumes_at=draw.randint(0, 4),
-        also_without_seed=draw.random() < 0.35,
+        also_without_seed=draw.random() < 0.3,
+        epochs=draw.choice([None, range(1), range(2), range(2), range(1, 2)]),
+        start=draw.choice([0, 0, 1, 2, 5]),
+        even_shards=draw.random() < 0.4,
+        also_by_source=draw.random() < 0.3,
     )
 
 

@@ -27,7 +27,7 @@ class DifferentialTest(support.TestCase):
         self.assertEqual(outcomes["different"], 0, checking.report(results))
         self.assertGreater(min(outcomes["lazy"], outcomes["recorded"]), 2)
 
-    @parameterized.parameters("seed", "shard", "skip", "path_map", "element_spec")
+    @parameterized.parameters("seed", "epochs", "start", "even_shards", "shard", "skip", "path_map", "element_spec")
     def test_reader_that_ignores_an_option_is_found_out(self, option):
         load = ds.load_dataset
         recipe = [
@@ -35,8 +35,9 @@ class DifferentialTest(support.TestCase):
             Line("leaf", 1, "example"),
             Line("unseeded reshuffle", 3, "int32", 1),
         ]
+        case = Case(recipe, {}, shard=(0, 2), also_without_seed=False, epochs=range(2), start=1, even_shards=True)
         with absltest.mock.patch.object(ds, "load_dataset", lambda path, **given: load(path, **without(given, option))):
-            self.assertIsNotNone(checking.check(Case(recipe, {})).difference)
+            self.assertIsNotNone(checking.check(case).difference)
 
     def test_steps_cover_every_stage_class_and_common_dtype(self):
         source, folder = Line("range", 2, "int32"), self.folder()

@@ -90,6 +90,9 @@ class SameDatasetTest(MappingCase):
         lambda d: d.take(30).shuffle(9, seed=1).repeat().shard(2, 1).batch(7).take(5),
         lambda d: d.repeat().shuffle(500, seed=3, reshuffle_each_iteration=False).take(100),
         lambda d: d.skip(400).shuffle(5),
+        lambda d: d.repeat(2).batch(7).prefetch(1).skip(80),
+        lambda d: d.shuffle(300, seed=1).batch(64, drop_remainder=True),
+        lambda d: d.prefetch(2).with_options(tf.data.Options()).shuffle(9, seed=1).batch(64).map(lambda row: row["x"]),
         lambda d: (lambda shuffled: D.zip((shuffled.take(5), shuffled.skip(290))))(d.shuffle(50, seed=4)),
     )
     def test_stages_on_numbers_in_the_blob_or_after_it(self, stages):
@@ -97,6 +100,21 @@ class SameDatasetTest(MappingCase):
         self.assert_alike(*map(stages, self.both(rows())))
         written_again = [ds.serialize_dataset(stages(dataset)) for dataset in self.both(rows())]
         self.assert_alike(*map(ds.deserialize_dataset, written_again))
+
+    @parameterized.parameters(False, True)
+    def test_full_shuffle_with_no_seed_is_a_new_permutation_in_each_epoch(self, is_in_blob):
+        count, stages = 9000, lambda d: d.shuffle(count).repeat(2).batch(64)
+        numbers = D.from_tensor_slices(np.arange(count))
+        mapped = self.both(stages(numbers))[1] if is_in_blob else stages(self.both(numbers)[1])
+        self.assertEqual((mapped.cardinality(), variants.batch_size(mapped._variant_tensor)), (282, 64))
+        epochs = np.concatenate([np.concatenate(values(mapped)).reshape(2, count) for _ in range(2)])
+        np.testing.assert_array_equal(np.sort(epochs), [np.arange(count)] * 4)
+        correlations = np.corrcoef([*epochs, np.arange(count)]) - np.eye(5)
+        self.assertLess(np.abs(correlations).max(), 0.07)  # More than six standard deviations.
+        first, second = iter(mapped), iter(mapped)
+        next(first)
+        tf.train.Checkpoint(second).read(tf.train.Checkpoint(first).write(str(self.folder() / "checkpoint")))
+        self.assertEqual(values(first), values(second))
 
     def test_shuffle_that_draws_once_travels_with_its_order(self):
         shuffled = self.both(rows())[1].shuffle(300, reshuffle_each_iteration=False)

@@ -1,6 +1,6 @@
 """The cardinality of stages, worked out from the graph with nothing built."""
 
-from dataset_serialization._graph.ir import build, integers, stage_table
+from dataset_serialization._graph.ir import build, integers, pseudo_stages, stage_table
 from dataset_serialization._graph.ir.build import INFINITE, UNKNOWN
 from dataset_serialization._graph.ir.pipeline import Node, topological_order
 from dataset_serialization._graph.ir.program_index import ProgramIndex
@@ -101,6 +101,12 @@ def _size_with_count(node: Node, size: int, count: int) -> int | None:
     if node.op in stage_table.SHARD and count > 0 and (index := integers.known(node.inputs[2])) is not None:
         return size if size < 0 else size // count + (index < size % count)
     return None
+
+
+def cardinality_of(stage: Node) -> integers.Int:
+    """Returns what `Dataset.cardinality` would: as a number if the graph shows it, or else as a node that asks."""
+    size = Sizes().reported(stage)
+    return pseudo_stages.cardinality(stage) if size is None else size
 
 
 def is_endless(stage: Node, program: ProgramIndex) -> bool:

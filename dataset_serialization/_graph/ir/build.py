@@ -22,9 +22,9 @@ _DATASET_INPUTS = frozenset(
 def dataset_positions(stage: Node) -> list[int]:
     """Returns which inputs the stage iterates. A dataset that its function captures is not among them."""
     known = ops.signature(stage.op)
-    if known is None:  # A stand-in, whose first input is a dataset if it has any.
-        is_stand_in = stage.is_op and " " in stage.op and len(stage.inputs) > 1
-        return [0] if is_stand_in else []
+    if known is None:  # A pseudo-stage, whose first input is a dataset if it has any.
+        is_pseudo_stage = stage.is_op and " " in stage.op and len(stage.inputs) > 1
+        return [0] if is_pseudo_stage else []
     spans = ops.argument_spans(known.definition.input_arg, stage.definition)
     return [position for name, span in spans if name in _DATASET_INPUTS for position in span]
 
@@ -75,7 +75,8 @@ def drops_remainder(stage: Node) -> bool | None:
 
 
 def with_input(stage: Node, source: Node) -> Node:
-    return changed(stage, [source, *stage.inputs[1:]])
+    """Returns the stage over another first input."""
+    return stage if source is stage.inputs[0] else changed(stage, [source, *stage.inputs[1:]])
 
 
 def function_attr(name: str) -> protos.AttrValue:
@@ -111,11 +112,19 @@ def endless(source: Node) -> Node:
 
 def flags(value: bool, count: Int) -> Node:
     shape = make("Pack", [integers.node_of(count)], N=1, T=tf.int64)
-    return slices(make("Fill", [shape, constant(value)], T=tf.bool, index_type=tf.int64), FLAG)
+    return slices([make("Fill", [shape, constant(value)], T=tf.bool, index_type=tf.int64)], [FLAG])
 
 
-def slices(tensor: Node, spec: tf.TensorSpec) -> Node:
-    return make(stage_table.FROM_SLICES.op, [tensor], Toutput_types=[spec.dtype], output_shapes=[spec.shape])
+def slices(tensors: Sequence[Node], rows: Sequence[tf.TensorSpec]) -> Node:
+    """Returns a `from_tensor_slices` stage."""
+    types, shapes = [spec.dtype for spec in rows], [spec.shape for spec in rows]
+    return make(stage_table.FROM_SLICES.op, tensors, Toutput_types=types, output_shapes=shapes)
+
+
+def batched(source: Node, size: int, drop_remainder: bool = False) -> Node:
+    """Returns a `batch` stage."""
+    flat = variants.batched(layouts.flat_specs(source))
+    return stage(stage_table.BATCH.op, [source, size, constant(drop_remainder)], flat)
 
 
 def rows_of(batches: Node) -> list[tf.TensorSpec]:
@@ -138,10 +147,22 @@ def first_tensors(source: Node, count: int, library: Library) -> Node:
     arguments = arguments_for(source)
     name = functions.add(library, "first_tensors", arguments, arguments[:count])
     flat = layouts.flat_specs(source)[:count]
-    attrs = {"f": function_attr(name), "Targuments": [], "preserve_cardinality": True}
+    return stage(stage_table.MAP.op, [source], flat, **_passing_map(name, []))
+
+
+def with_declared_shapes(source: Node, library: Library) -> Node:
+    """Returns a `map` that changes nothing. It captures a number, since tf.data would remove a plain identity."""
+    arguments = arguments_for(source)
+    name = functions.add(library, "unchanged", [*arguments, functions.argument(tf.int64.as_datatype_enum)], arguments)
+    return after(source, stage_table.MAP.op, 0, **_passing_map(name, [tf.int64]))
+
+
+def _passing_map(function: str, captured: list[tf.DType]) -> dict[str, Any]:
+    """Returns the attributes of a `map` that only passes tensors on."""
+    attrs = {"f": function_attr(function), "Targuments": captured, "preserve_cardinality": True}
     if has_synchronous_map():  # Otherwise tf.data moves the stage to other threads, at 15 µs for each element.
         attrs["force_synchronous"] = True
-    return stage(stage_table.MAP.op, [source], flat, **attrs)
+    return attrs
 
 
 def has_synchronous_map() -> bool:
@@ -189,3 +210,62 @@ def options_of(root: Node) -> protos.DatasetOptions:
 
 def with_options(source: Node, settings: protos.DatasetOptions) -> Node:
     return after(source, stage_table.OPTIONS.op, serialized_options=settings.SerializeToString(deterministic=True))
+
+
+def one_element(tensors: Sequence[Node], flat: Sequence[tf.TensorSpec]) -> Node:
+    """Returns a `from_tensors` stage."""
+    types, shapes = [spec.dtype for spec in flat], [spec.shape for spec in flat]
+    return make(stage_table.FROM_TENSORS.op, tensors, Toutput_types=types, output_shapes=shapes)
+
+
+def over(stage: Node, source: Node) -> Node:
+    """Returns a stage that only chooses or orders, such as a `shuffle`, over an input with other tensors."""
+    return changed(stage, [source, *stage.inputs[1:]], **variants.structure(layouts.flat_specs(source)))
+
+
+def flat_map(source: Node, element: Sequence[Node], body: Node, stem: str, library: Library) -> Node:
+    """Returns a `flat_map` that builds the stage `body` for each element of `source`.
+
+    `element` are the nodes that stand for the element's tensors. What depends on them goes into the function. That
+    captures all other nodes, which are built only once.
+    """
+    inside = functions.dependents([body], *element)
+    copies = {node: functions.argument(functions.output_type(node, library)) for node in element}
+    captured: dict[Node, Node] = {}
+    awaited: dict[Node, None] = {}
+
+    def in_function(node: Node) -> Node:
+        if node in copies or functions.is_literal(node):
+            return copies.get(node, node)
+        if node not in captured:
+            captured[node] = functions.argument(functions.output_type(node, library))
+        return captured[node]
+
+    for node in topological_order([body], lambda node: node not in inside):
+        if node in inside and node not in copies:
+            copy = copies[node] = changed(node, list(map(in_function, node.inputs)))
+            copy.controls = [copies[control] for control in node.controls if control in inside]
+            awaited.update({control: None for control in node.controls if control not in inside})
+    result = in_function(body)
+    name = functions.add(library, stem, [*map(copies.__getitem__, element), *captured.values()], [result])
+    # Stages hold no state outside their iterators. TensorFlow refuses to checkpoint a function that is marked so.
+    library[name].signature.is_stateful = any(node.op == "VarHandleOp" for node in inside)
+    types = [tf.as_dtype(functions.output_type(node, library)) for node in captured]
+    flat = layouts.flat_specs(body)
+    flattened = stage(stage_table.FLAT_MAP.op, [source, *captured], flat, f=function_attr(name), Targuments=types)
+    flattened.controls = list(awaited)
+    return flattened
+
+
+def mapped(source: Node, arguments: Sequence[Node], result: Node, spec: tf.TensorSpec, library: Library) -> Node:
+    """Returns a `map` whose function computes one tensor, `result`, from `arguments`."""
+    function = function_attr(functions.add(library, "computed", arguments, [result]))
+    return stage(stage_table.MAP.op, [source], [spec], f=function, Targuments=[], preserve_cardinality=True)
+
+
+def in_parallel(map_stage: Node) -> Node:
+    """Returns a `map` with as many parallel calls as tf.data finds useful, and the same order."""
+    if map_stage.op not in stage_table.MAP:
+        return map_stage
+    inputs = [*map_stage.inputs, integers.node_of(int(tf.data.AUTOTUNE))]
+    return changed(map_stage, inputs, stage_table.PARALLEL_MAP.op, deterministic="true")

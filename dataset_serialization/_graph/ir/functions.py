@@ -47,7 +47,7 @@ def real_effects(roots: Sequence[Node], effects: Sequence[Node], passing: tuple[
 def output_type(node: Node, library: Library) -> int:
     if node.op == "Const":
         return node.dtype
-    if "output_types" in node.definition.attr and ops.signature(node.op) is None:  # A stand-in stage.
+    if "output_types" in node.definition.attr and ops.signature(node.op) is None:  # A pseudo-stage.
         return ops.VARIANT
     source = node.inputs[0] if node.op == OUTPUT else node
     if not source.is_op:
@@ -81,7 +81,8 @@ def add(
     else:
         signature.output_arg.extend(like.signature.output_arg[: len(results)])
         for index in range(len(signature.output_arg), len(results)):
-            signature.output_arg.add(name=f"added_output_{index}", type=output_type(results[index], library))
+            name = f"added_output_{len(results)}_{index}"  # `like` may have got some outputs this way too.
+            signature.output_arg.add(name=name, type=output_type(results[index], library))
         for name in set(like.attr) - {"_input_shapes"}:
             function.attr[name].CopyFrom(like.attr[name])
     signature.is_stateful = like is not None and like.signature.is_stateful
@@ -117,10 +118,17 @@ def is_literal(node: Node) -> bool:
     return node.op in (stages.NEW_SEED_GENERATOR, stages.NEW_MEMORY_CACHE) and not node.controls
 
 
-def dependents(roots: Sequence[Node], source: Node) -> set[Node]:
-    """Returns `source` and the nodes between it and `roots`."""
-    found = {source}
+def dependents(roots: Sequence[Node], *sources: Node) -> set[Node]:
+    """Returns `sources` and the nodes between them and `roots`."""
+    found = set(sources)
     for node in topological_order(roots):
         if not (found.isdisjoint(node.inputs) and found.isdisjoint(node.controls)):
             found.add(node)
     return found
+
+
+def without_identity(node: Node) -> Node:
+    """Returns the node whose output a chain of plain `Identity` nodes passes on."""
+    while node.op == "Identity" and not node.controls:
+        node = node.inputs[0]
+    return node

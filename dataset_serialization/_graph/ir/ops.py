@@ -12,6 +12,7 @@ from dataset_serialization._tensorflow import protos, runtime
 RESOURCE = tf.resource.as_datatype_enum
 VARIANT = tf.variant.as_datatype_enum
 STRING = tf.string.as_datatype_enum
+PHILOX = 1  # The generator of TensorFlow's seeded ops, as the input `alg` of a stateless one.
 
 
 def _read_effects() -> tuple[dict[str, frozenset[str]], dict[str, list[str]]]:

@@ -1,7 +1,7 @@
 """Runs an ordered list of passes over a pipeline, and checks that a pipeline is well formed."""
 
 from collections.abc import Callable, Generator, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from dataset_serialization._graph.ir import layouts, ops, stage_table
 from dataset_serialization._graph.ir.pipeline import Node, Pipeline
@@ -56,10 +56,20 @@ def _problem(node: Node, pipeline: Pipeline) -> str | None:
 
 # A generator that builds a node. It yields another such generator to call it, and is sent that one's node.
 Steps = Generator[Any, Any, Node]
+_Result = TypeVar("_Result")
 
 
-def recurse(steps: Steps) -> Node:
-    stack = [steps]
+def recurse(steps: Generator[Any, Any, _Result]) -> _Result:
+    """Runs a recursive function on a pipeline that may have more stages than Python's stack has room for.
+
+    The function is a generator. Where it would call `depth(node)`, it writes `(yield depth(node))`:
+
+        def depth(node):
+            return 1 + (yield depth(node.inputs[0])) if node.inputs else 0
+
+        recurse(depth(root))
+    """
+    stack: list[Generator[Any, Any, Any]] = [steps]
     result: Any = None
     while stack:
         try:

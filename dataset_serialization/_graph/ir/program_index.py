@@ -1,13 +1,16 @@
 """Indexes of a pipeline, for the analyses that follow data forward, or in and out of functions."""
 
+import collections
 import functools
 from collections.abc import Callable, Iterable
 
-from dataset_serialization._graph.ir import build, functions, ops, stage_table
-from dataset_serialization._graph.ir.pipeline import ARGUMENT, OUTPUT, Node, Pipeline
+from dataset_serialization._graph.ir import build, functions, layouts, ops, stage_table
+from dataset_serialization._graph.ir.pipeline import ARGUMENT, OUTPUT, Node, Pipeline, topological_order
 from dataset_serialization._tensorflow import protos
 
 LOOPS = frozenset({"While", "StatelessWhile"})
+_LIGHT_OPS = ops.ELEMENTWISE | {"RandomStandardNormal", "RandomUniform", "RandomUniformInt", "TruncatedNormal"}
+_MOST_LIGHT_OPS, _MOST_LIGHT_VALUES = 32, 2**14
 
 
 class ProgramIndex:
@@ -59,6 +62,13 @@ class ProgramIndex:
                 callers[name].append(node)
         return callers
 
+    @functools.cached_property
+    def uses(self) -> collections.Counter[Node]:
+        """How often each node is an input. A stage that is only asked for its cardinality is not used."""
+        running = topological_order([self.pipeline.root], lambda node: node.op == "DatasetCardinality")
+        users = [node for node in running if node.op != "DatasetCardinality"] + self.nodes[len(self.top_level) :]
+        return collections.Counter(source for node in users for source in node.inputs)
+
     def called_by(self, node: Node) -> list[str]:
         """Returns the names of the functions that a node calls directly."""
         return self.library.called_by(node.definition)
@@ -88,6 +98,13 @@ class ProgramIndex:
     def computes(self, stage: Node) -> bool:
         """Whether the stage does more with an element than to pass on its tensors."""
         return any(inner.op != "Identity" for inner in self.inside([stage])) or stage.op in stage_table.PARSE_EXAMPLE
+
+    def works_hard(self, stage: Node) -> bool:
+        """Whether the stage does more than a little arithmetic on small tensors, which costs less than its call."""
+        inside = [node for node in self.inside([stage]) if node.op not in ("Const", "Identity")]
+        sizes = [spec.shape.num_elements() for spec in layouts.flat_specs(stage)]
+        is_small = None not in sizes and sum(sizes) <= _MOST_LIGHT_VALUES and 0 < len(inside) <= _MOST_LIGHT_OPS
+        return self.computes(stage) and not (is_small and all(node.op in _LIGHT_OPS for node in inside))
 
     def stages_running(self, node: Node) -> list[Node]:
         """Returns the nodes of the pipeline itself that are `node` or run it, in the pipeline's order."""
@@ -159,7 +176,11 @@ def captured_input(caller: Node, function_attr: str) -> tuple[str, str] | None:
 
 
 class Consumers:
-    """Attributes: order: every node, after its inputs."""
+    """A pipeline seen from its sources: which stages each node leads to.
+
+    Attributes:
+        order: every node, after its inputs.
+    """
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.order = pipeline.nodes()

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from dataset_serialization._graph.ir import arrays, layouts, ops, row_functions, row_sources, stage_table
-from dataset_serialization._graph.ir.pipeline import Library, Node, constant, copy_function, make
+from dataset_serialization._graph.ir import arrays, build, layouts, ops, row_functions, row_sources, stage_table
+from dataset_serialization._graph.ir.pipeline import Library, Node, copy_function, make
 from dataset_serialization._rows import checking
 from dataset_serialization._rows import leaves as leaf_kinds
 from dataset_serialization._rows import table as tables
@@ -24,7 +24,6 @@ from dataset_serialization._tensorflow import tensors, variants
 # TensorFlow ignores attributes whose names start with an underscore.
 COLUMNS_ATTR = "_dataset_serialization_columns"
 _BATCHES_ATTR = "_dataset_serialization_batches"
-NUMBER = tf.TensorSpec([], tf.int64)
 
 
 class Batches(NamedTuple):
@@ -109,7 +108,7 @@ class RowSource:
     def to_stage(self, library: Library) -> Node:
         """Returns a stage that yields every row."""
         if not self.is_stacked or self.batches:
-            return self.look_up(numbers(0, self.count), library)
+            return self.look_up(build.numbers(0, self.count), library)
         declared = variants.structure(self.flat_specs)
         types, shapes = declared["output_types"], declared["output_shapes"]
         return make(stage_table.FROM_SLICES.op, self.constants, Toutput_types=types, output_shapes=shapes)
@@ -162,10 +161,6 @@ def _are_arrays(nodes: Sequence[Node]) -> bool:
 _ARRAY_TYPES = frozenset({ops.STRING, *(dtype.as_datatype_enum for dtype in tensors.RAW_DTYPES)})
 
 
-def numbers(start: int, stop: int) -> Node:
-    return make(stage_table.RANGE.op, [constant(n, tf.int64) for n in (start, stop, 1)], **variants.structure([NUMBER]))
-
-
 def is_every_number(stage: Node, count: int) -> bool:
     return stage.op in stage_table.RANGE and [stage.scalar(name) for name in ("start", "stop", "step")] == [0, count, 1]
 
@@ -201,7 +196,7 @@ def _row_function(described: str) -> Library:
         return row_functions.RowReader(list(map(row_functions.TensorValues, held))).element(leaves, layout, row)
 
     signature = [tf.TensorSpec(None, fields[index].dtype) for index in range(len(fields))]
-    return row_functions.trace(recorded_row, [NUMBER, *signature])
+    return row_functions.trace(recorded_row, [build.NUMBER, *signature])
 
 
 def unbatched(batches: Node, rows: Sequence[tf.TensorSpec], library: Library) -> Node:

@@ -1,21 +1,23 @@
 """Keeps the batch size in sight of `tf.distribute` and Keras.
 
+    before:  epochs.flat_map(lambda k: rows.batch(32))
+    after:   epochs.flat_map(lambda k: rows.batch(32)).unbatch().batch(32)
+
 They read it from the graph, from the last stage back through a few kinds of stage. Where a rewrite has put another kind
-after the `batch`, the batches are taken apart and made again.
+after the `batch`, the batches are taken apart and made again. That is slow, so `iter()` still takes the direct way.
 """
 
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from dataset_serialization._graph.analysis.sizes import Sizes
+from dataset_serialization._graph.analysis.sizes import Sizes, cardinality_of
 from dataset_serialization._graph.ir import build, functions, integers, layouts, pseudo_stages, row_sources, stage_table
 from dataset_serialization._graph.ir.pipeline import OUTPUT, Library, Node, constant, make, topological_order
 from dataset_serialization._graph.ir.row_sources import unbatched
 from dataset_serialization._tensorflow import variants
 
 _SHOWING = stage_table.having(stage_table.Fact.SHOWS_BATCH_SIZE) & stage_table.BATCHING
-_TRANSPARENT = stage_table.having(stage_table.Fact.SHOWS_BATCH_SIZE) - stage_table.BATCHING
 
 
 class _Batches(NamedTuple):
@@ -34,14 +36,14 @@ def kept(original: Node, root: Node, library: Library, may_run_ahead: bool) -> N
     while root.op in stage_table.TUNING:
         last.append(root)
         root = root.inputs[0]
-    size = Sizes().reported(root)
     made_again = _with_short_batches if batches.may_be_short else _with_full_batches
-    count = pseudo_stages.cardinality(root) if size is None else size
+    count = cardinality_of(root)
     again = made_again(root, batches.size, library)
     if root.attr("reads_to_end").b and isinstance(count, int) and count >= 0:
-        root = build.after(again, stage_table.ASSERT_CARDINALITY.op, count)
+        again = build.after(again, stage_table.ASSERT_CARDINALITY.op, count)
     else:
-        root = pseudo_stages.counted(again, count, batch_size=batches.size)
+        again = pseudo_stages.counted(again, count, batch_size=batches.size)
+    root = pseudo_stages.two_ways(again, root)
     for stage in reversed(last):
         root = build.with_input(stage, root)
     return root
@@ -61,9 +63,7 @@ def _shown_by(root: Node) -> _Batches | None:
     sizes = Sizes()
     shown: dict[Node, _Batches | None] = {}
 
-    def is_transparent(node: Node) -> bool:
-        return node.op in _TRANSPARENT or (node.op == pseudo_stages.COUNTED and bool(node.attr("batch_size").i))
-
+    is_transparent = pseudo_stages.shows_batch_size_of_input
     for node in topological_order([root], lambda node: not is_transparent(node)):
         shown[node] = None
         if node.op in _SHOWING and (size := build.batch_size(node)):
@@ -127,8 +127,7 @@ def _with_errors_counted(source: Node, library: Library) -> Node:
 
 def _rows_and_gaps(arguments: list[Node], rows: list[tf.TensorSpec], size: int) -> Node:
     *batch, errors = arguments
-    types = {"Toutput_types": [spec.dtype for spec in rows], "output_shapes": [spec.shape for spec in rows]}
-    slices = make(stage_table.FROM_SLICES.op, batch, **types)
+    slices = build.slices(batch, rows)
     length = make("DatasetCardinality", [slices])
 
     def flagged(is_row: bool, count: integers.Int) -> Node:

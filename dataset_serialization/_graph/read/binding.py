@@ -1,6 +1,7 @@
 """From an audited `Pipeline` to a dataset."""
 
 import dataclasses
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -11,7 +12,7 @@ from dataset_serialization._graph.ir.row_sources import RowSource
 from dataset_serialization._graph.read import checkpoints, lowering
 from dataset_serialization._graph.runtime import defer, evaluation, mapped_arrays
 from dataset_serialization._graph.runtime.lookups import Lookup
-from dataset_serialization._graph.runtime.restored import MappedDataset, RestoredDataset
+from dataset_serialization._graph.runtime.restored import MappedDataset, RestoredDataset, TwoWayDataset
 from dataset_serialization._tensorflow import datasets, runtime, specs, tensors
 
 
@@ -32,52 +33,79 @@ def _bind_eagerly(pipeline: Pipeline, guarded: Pipeline) -> tf.data.Dataset:
         guarded = _keeping_alive(guarded)
         created = [(node, tf.resource) for node in _created_resources(guarded)]
         stateful = [(node, tf.variant) for node in _stages_with_state(guarded)]
-        variant, values, lookup = _evaluate(guarded, created + stateful)
-        if values:
+        built = _evaluate(guarded, created + stateful)
+        if built.others:
             # From now on the caches, tables and variables are what has to be written, not their first contents.
-            for node, value in zip(_stages_with_state(pipeline), values[len(created) :], strict=True):
+            for node, value in zip(_stages_with_state(pipeline), built.others[len(created) :], strict=True):
                 node.built = value
-            for node, value in zip(_created_resources(pipeline), values[: len(created)], strict=True):
+            for node, value in zip(_created_resources(pipeline), built.others[: len(created)], strict=True):
                 node.become(Node("Const", value=value, origin=Origin.RESTORED))
         pipeline = lowering.lowered_pipeline(pipeline)
-    return RestoredDataset(variant, pipeline) if lookup is None else MappedDataset(variant, pipeline, lookup)
+    if built.lookup:
+        return MappedDataset(built.variant, pipeline, built.lookup)
+    dataset = RestoredDataset(built.variant, pipeline)
+    return dataset if built.quick is None else TwoWayDataset(dataset, RestoredDataset(built.quick, pipeline))
 
 
-def _evaluate(
-    pipeline: Pipeline, others: list[tuple[Node, tf.DType]]
-) -> tuple[tf.Tensor, list[tf.Tensor], Lookup | None]:
-    """Returns the dataset, the values of the `others` and, if its elements are mapped rows, their built numbers."""
+class _Built(NamedTuple):
+    """A pipeline, built in this process.
+
+    Attributes:
+        variant: the dataset.
+        quick: a quicker one with the same elements, if the first goes a slow way to show its batch size.
+        lookup: if the elements are mapped rows, their numbers, built.
+        others: the values of the other nodes that were asked for.
+    """
+
+    variant: tf.Tensor
+    quick: tf.Tensor | None
+    lookup: Lookup | None
+    others: list[tf.Tensor]
+
+
+def _evaluate(pipeline: Pipeline, others: list[tuple[Node, tf.DType]]) -> _Built:
+    """Builds the pipeline and the `others` in one graph, so that they share their caches, seeds and tables."""
     root, library, lookup = pipeline.root, pipeline.library, None
-    if defer.is_needed([root]):
-        rewritten = defer.Deferred([root], library)
+    nodes, types = [node for node, _ in others], [dtype for _, dtype in others]
+    is_mapped = defer.has_rows_to_read([root])
+    if is_mapped:
+        rewritten = defer.RowsLast(root, library, two_ways=True)
         root, library, lookup = rewritten.nodes[root], rewritten.library, rewritten.lookups.get(root)
-        others = [(rewritten.nodes[node], dtype) for node, dtype in others]
-    if lookup:
-        others = [*others, (lookup.numbers, tf.variant)]
-    root, *nodes = lowering.lowered([root, *(node for node, _ in others)], library)
+        nodes = [rewritten.nodes[node] for node in nodes]
+    quick = pseudo_stages.the_quick_way(root) if is_mapped or pipeline.loaded_with else root
+    ways = [root, lookup.numbers] if lookup else [root, quick] if quick is not root else [root]
+    lowered = lowering.lowered([*ways, *nodes], library)
+    ways, nodes = lowered[: len(ways)], lowered[len(ways) :]
     if pipeline.loaded_with:
-        root = checkpoints.tied_to(pipeline.loaded_with, root, library)
-        if lookup:
-            nodes[-1] = checkpoints.tied_to(pipeline.loaded_with, nodes[-1], library)
-    variant, *values = evaluation.evaluate(root, library, list(zip(nodes, (dtype for _, dtype in others), strict=True)))
-    if lookup:
-        lookup = Lookup(lookup.source, nodes[-1])
-        lookup.numbers.built = values.pop()
-    return variant, values, lookup
+        ways = [checkpoints.tied_to(pipeline.loaded_with, way, library) for way in ways]
+    wanted = [*zip(nodes, types, strict=True), *((way, tf.variant) for way in ways[1:])]
+    variant, *values = evaluation.evaluate(ways[0], library, wanted)
+    second = values.pop() if len(ways) > 1 else None
+    if lookup is None:
+        return _Built(variant, second, None, values)
+    ways[1].built = second
+    return _Built(variant, None, Lookup(lookup.source, ways[1]), values)
 
 
 def _created_resources(pipeline: Pipeline) -> list[Node]:
-    return [node for node in handles.created_resources(pipeline.root) if not pseudo_stages.is_in_scope(node)]
+    return _built_once(handles.created_resources(pipeline.root), pipeline)
+
+
+def _built_once(nodes: list[Node], pipeline: Pipeline) -> list[Node]:
+    """Returns those of the nodes that are not made anew for each pass or epoch."""
+    scoped = pseudo_stages.in_scope(pipeline.nodes()) if nodes else set()
+    return [node for node in nodes if node not in scoped]
 
 
 def _stages_with_state(pipeline: Pipeline) -> list[Node]:
     """Returns the stages that keep something from one pass to the next: elements, or seeds that they drew."""
-    return [
+    stages = [
         node
         for node in pipeline.nodes()
         if node.op in stage_table.STORING
         or (node.op in stage_table.SHUFFLE and randomness.is_unseeded(node) and not randomness.draws_anew(node))
     ]
+    return _built_once(stages, pipeline)
 
 
 def _keeping_alive(pipeline: Pipeline) -> Pipeline:

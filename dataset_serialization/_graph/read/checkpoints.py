@@ -1,4 +1,4 @@
-"""Makes an iterator refuse a checkpoint that was written under another `seed`, `shard` or `skip`.
+"""Makes an iterator refuse a checkpoint that was written under other options of the reader.
 
 TensorFlow restores whatever state it finds under each stage's name, so the position of one shard would go on in
 another. The stages that are added here change no element. They make the state depend on the options.
@@ -31,7 +31,7 @@ def _checking(options: str, library: Library) -> Node:
     numbers = build.numbers(0, integers.MAX)
     numbers.controls = [check]
     function = build.function_attr(functions.add(library, "check_options", [written], [numbers], [check]))
-    source = make(stage_table.FROM_TENSORS.op, [own], Toutput_types=[tf.string], output_shapes=[tf.TensorShape([])])
+    source = build.one_element([own], [tf.TensorSpec([], tf.string)])
     checked = build.stage(stage_table.FLAT_MAP.op, [source], [build.NUMBER], f=function, Targuments=[])
     return build.after(checked, stage_table.ASSERT_CARDINALITY.op, build.INFINITE)
 

@@ -1,4 +1,8 @@
-"""Turns the stand-in stages into TensorFlow's own."""
+"""Turns the pseudo-stages into TensorFlow's own.
+
+before:  each_epoch(stages that use `epoch`, count=3)
+after:   range(3).flat_map(lambda epoch: those stages)
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -16,7 +20,7 @@ _LONGEST_LISTED_PERIOD = 2**16
 
 
 def lowered(roots: Sequence[Node], library: Library) -> list[Node]:
-    """Returns `roots` without stand-ins. It adds functions, and changes no node."""
+    """Returns `roots` without pseudo-stages. It adds functions, and changes no node."""
     if not any(node.op in _LOWERINGS for node in topological_order(roots)):
         return list(roots)
     return build.rewritten(roots, lambda node: _LOWERINGS[node.op](node, library) if node.op in _LOWERINGS else node)
@@ -31,30 +35,24 @@ def _lower_pass(node: Node, library: Library) -> Node:
     body, draw, seed = node.inputs
     inputs: list[Int] = [seed, keys.PASS_SALT, make(tensorflow_stages.NEW_SEED_GENERATOR)]
     draws = build.stage(stage_table.RANDOM.op, inputs, [build.NUMBER], rerandomize_each_iteration=True)
-    return _flat_map(build.after(draws, stage_table.TAKE.op, 1), draw, body, "each_pass", library)
+    return build.flat_map(build.after(draws, stage_table.TAKE.op, 1), [draw], body, "each_pass", library)
 
 
 def _lower_epochs(node: Node, library: Library) -> Node:
     body, count, epoch, first = node.inputs
     numbers = build.numbers(first, integers.if_negative(integers.of(count), integers.MAX, count))
     if not node.attr("ends_if_empty").b:
-        return _flat_map(numbers, epoch, body, "each_epoch", library)
+        return build.flat_map(numbers, [epoch], body, "each_epoch", library)
     # `repeat()` ends at an empty epoch, where `flat_map` would search for ever. So a marker follows each epoch's
     # elements, and the stage stops at a marker that comes first.
     flat = layouts.flat_specs(body)
-    marker = make(
-        stage_table.FROM_TENSORS.op,
-        [*(_filler(spec.dtype) for spec in flat), constant(False)],
-        Toutput_types=[*(spec.dtype for spec in flat), tf.bool],
-        output_shapes=[tf.TensorShape(None)] * (len(flat) + 1),
-    )
+    fillers = [*(_filler(spec.dtype) for spec in flat), constant(False)]
+    marker = build.one_element(fillers, [tf.TensorSpec(None, spec.dtype) for spec in (*flat, build.FLAG)])
     marked = build.after(build.zipped(body, _always(True)), stage_table.CONCATENATE.op, marker)
     is_finite = make("GreaterEqual", [count, integers.node_of(0)], T=tf.int64)
-    may_be_first = make(
-        stage_table.FROM_TENSORS.op, [is_finite], Toutput_types=[tf.bool], output_shapes=[tf.TensorShape([])]
-    )
+    may_be_first = build.one_element([is_finite], [build.FLAG])
     marked = build.zipped(marked, build.after(may_be_first, stage_table.CONCATENATE.op, _always(True)))
-    epochs = _flat_map(numbers, epoch, marked, "each_epoch", library)
+    epochs = build.flat_map(numbers, [epoch], marked, "each_epoch", library)
     arguments = build.arguments_for(epochs)
     name = functions.add(library, "epoch_has_elements", arguments, [make("LogicalOr", arguments[-2:])])
     epochs = build.after(epochs, stage_table.TAKE_WHILE.op, predicate=build.function_attr(name), Targuments=[])
@@ -111,7 +109,7 @@ def _periods(width: int, period: int) -> Node:
         )
     bounds = map(integers.node_of, (0, period * -(-_FLAGS_AT_ONCE // period), 1))
     places = integers.remainder(make("Range", list(bounds), Tidx=tf.int64), period)
-    return build.slices(make("Less", [integers.node_of(places), integers.node_of(width)], T=tf.int64), build.FLAG)
+    return build.slices([make("Less", [integers.node_of(places), integers.node_of(width)], T=tf.int64)], [build.FLAG])
 
 
 def _lower_counter(node: Node, library: Library) -> Node:
@@ -120,42 +118,11 @@ def _lower_counter(node: Node, library: Library) -> Node:
     return build.endless(build.numbers(start, integers.MAX))
 
 
-def _flat_map(numbers: Node, number: Node, body: Node, stem: str, library: Library) -> Node:
-    """Puts the nodes that depend on `number` in a function. It captures the others, which are built only once."""
-    inside = functions.dependents([body], number)
-    twins = {number: functions.argument(tf.int64.as_datatype_enum)}
-    captured: dict[Node, Node] = {}
-    awaited: dict[Node, None] = {}
-
-    def twin_of(node: Node) -> Node:
-        if node in twins or functions.is_literal(node):
-            return twins.get(node, node)
-        if node not in captured:
-            captured[node] = functions.argument(functions.output_type(node, library))
-        return captured[node]
-
-    for node in topological_order([body], lambda node: node not in inside):
-        if node in inside and node is not number:
-            twin = twins[node] = build.changed(node, list(map(twin_of, node.inputs)))
-            twin.controls = [twins[source] for source in node.controls if source in inside]
-            awaited.update({source: None for source in node.controls if source not in inside})
-    result = twin_of(body)
-    name = functions.add(library, stem, [twins[number], *captured.values()], [result])
-    # Stages hold no state outside their iterators. TensorFlow refuses to checkpoint a function that is marked so.
-    library[name].signature.is_stateful = any(node.op == "VarHandleOp" for node in inside)
-    types = [tf.as_dtype(functions.output_type(node, library)) for node in captured]
-    flat = layouts.flat_specs(body)
-    stage = build.stage(
-        stage_table.FLAT_MAP.op, [numbers, *captured], flat, f=build.function_attr(name), Targuments=types
-    )
-    stage.controls = list(awaited)
-    return stage
-
-
 _LOWERINGS = {
     pseudo_stages.PASS: _lower_pass,
     pseudo_stages.EPOCHS: _lower_epochs,
     pseudo_stages.COUNTED: _lower_counted,
     pseudo_stages.SELECT: _lower_select,
     pseudo_stages.COUNTER: _lower_counter,
+    pseudo_stages.TWO_WAYS: lambda node, library: node.inputs[0],
 }

@@ -1,6 +1,8 @@
-"""Two of tf.data's own optimizations. It does not apply them to the stages that a `flat_map` builds or captures."""
+"""Does two of tf.data's own optimizations, which it does not apply to stages that a `flat_map` builds or captures.
 
-import tensorflow as tf
+before:  rows.map(f)                      rows.shuffle(n, seed=1).repeat(3)
+after:   rows.map(f, AUTOTUNE)            rows.shuffle_and_repeat(n, 3, seed=1)
+"""
 
 from dataset_serialization._graph.analysis import effects, randomness
 from dataset_serialization._graph.ir import build, integers, pseudo_stages, stage_table
@@ -9,7 +11,7 @@ from dataset_serialization._graph.ir.program_index import Consumers, ProgramInde
 
 
 def parallelize_maps(program: ProgramIndex) -> None:
-    """Changes the nodes of the index."""
+    """Gives parallel calls to each pure `map` that tf.data would give them, if it could see it. Works in place."""
     settings = build.options_of(program.pipeline.root).autotune_options
     if not _is_on(program.pipeline, "map_parallelization") or (settings.HasField("enabled") and not settings.enabled):
         return
@@ -21,12 +23,11 @@ def parallelize_maps(program: ProgramIndex) -> None:
     )
     for node in set(hidden) - program.after(program.with_callers(acting)):
         if node.op in stage_table.MAP and _may_run_in_parallel(node) and program.computes(node):
-            inputs = [*node.inputs, integers.node_of(int(tf.data.AUTOTUNE))]
-            node.become(build.changed(node, inputs, stage_table.PARALLEL_MAP.op, deterministic="true"))
+            node.become(build.in_parallel(node))
 
 
 def fuse_inner_repeats(pipeline: Pipeline) -> None:
-    """Changes the pipeline's nodes. Fused with its `repeat`, a seeded reshuffle uses up fewer of its orders."""
+    """Fuses seeded reshuffles with their `repeat`, in place. Fused, they use up fewer of their orders."""
     consumers = Consumers(pipeline)
     repeats = [node for node in consumers.order if node.op in stage_table.REPEAT]
     for repeat in repeats if len(repeats) > 1 and _is_on(pipeline, "shuffle_and_repeat_fusion") else ():

@@ -4,21 +4,30 @@ before:  files.map(decode).batch(32), of which every 8th batch is wanted
 after:   files.select(32 of every 256).map(decode).batch(32)
 """
 
+import dataclasses
 import math
 from typing import Any
 
 import tensorflow as tf
 
 from dataset_serialization._graph.analysis.effects import Purity
-from dataset_serialization._graph.analysis.sizes import Sizes
-from dataset_serialization._graph.ir import build, integers, layouts, ops, pseudo_stages, row_sources, stage_table
+from dataset_serialization._graph.analysis.sizes import Sizes, cardinality_of, is_endless
+from dataset_serialization._graph.ir import (
+    build,
+    functions,
+    integers,
+    layouts,
+    ops,
+    pseudo_stages,
+    row_sources,
+    stage_table,
+)
 from dataset_serialization._graph.ir.integers import Int
 from dataset_serialization._graph.ir.passes import Steps, recurse
-from dataset_serialization._graph.ir.pipeline import Node
+from dataset_serialization._graph.ir.pipeline import Library, Node, constant, make
 from dataset_serialization._graph.ir.program_index import ProgramIndex
 from dataset_serialization._graph.ir.pseudo_stages import COUNTED, COUNTER, EPOCHS, PASS, Positions
-from dataset_serialization._graph.read.seeding import stateless_ops
-from dataset_serialization._graph.runtime import mapped_arrays
+from dataset_serialization._graph.runtime import defer, mapped_arrays
 
 _ALWAYS_PASSED = stage_table.TUNING | stage_table.PARSE_EXAMPLE | {PASS, COUNTED}
 _REMOVABLE = stage_table.having(stage_table.Fact.REMOVED_IF_IDLE)
@@ -26,16 +35,37 @@ _PASSED = (
     _ALWAYS_PASSED | stage_table.MAPS | stage_table.EVEN_BATCHES | stage_table.SKIP | stage_table.TAKE | stage_table.ZIP
 )
 _LARGE_ROW_BYTES = 4096  # Reading such a row from a mapped file costs more than choosing it does.
-_MOST_LIGHT_OPS, _MOST_LIGHT_VALUES = 32, 2**14
 _MOST_POSITIONS = 2**60  # Beyond it, the arithmetic in the graph could overflow.
 
 
-def select(program: ProgramIndex, positions: Positions) -> Node:
-    """Returns a stage that gives only these positions of the pipeline. It changes no node."""
-    return recurse(_Selector(program).select(program.pipeline.root, positions, counted_later=False))
+def select(program: ProgramIndex, stage: Node, positions: Positions) -> Node:
+    """Returns a stage that gives only these positions of one of the pipeline's. It changes no node."""
+    return recurse(_Selector(program).select(stage, positions, counted_later=False))
+
+
+def in_whole_groups(program: ProgramIndex, start: int, workers: int) -> Node:
+    """Returns the pipeline from `start` on, without the last elements that would not give one to each worker.
+
+    If the size is not known, each group of elements has to be seen to be whole before any of them is passed on. That
+    is done where a later selection stops, so that the stages after it still compute only what is wanted.
+    """
+    root = program.pipeline.root
+    if (size := Sizes().certain(root)) is not None:
+        kept = max(size - start, 0) // workers * workers
+        return build.skipped(build.after(root, stage_table.TAKE.op, min(start, size) + kept), min(start, size))
+    rest = select(program, root, Positions(start, 0, 1, 1)) if start else root
+    if is_endless(root, program):
+        return rest
+    program = ProgramIndex.for_rewriting(dataclasses.replace(program.pipeline, root=rest))
+    whole = recurse(_Selector(program).whole_groups(rest, workers, workers))
+    count = cardinality_of(rest)
+    rounded = integers.multiply(integers.divide(count, workers), workers)
+    return pseudo_stages.counted(whole, integers.if_negative(count, count, rounded), reads_to_end=True)
 
 
 class _Selector:
+    """Walks from a stage toward the source, with the positions that are wanted of each stage."""
+
     def __init__(self, program: ProgramIndex) -> None:
         self._program, self._purity, self._sizes = program, Purity(program), Sizes()
         # tf.data's optimizations change how often these open their inputs, or how far they run ahead.
@@ -81,6 +111,21 @@ class _Selector:
             return pseudo_stages.counted(inputs[0], integers.of(inputs[1]), reads_to_end=node in history)
         return build.changed(node, inputs)
 
+    def whole_groups(self, node: Node, period: int, needed: int) -> Steps:
+        """Returns `node` without its last group of `period` elements, if that has fewer than `needed`."""
+        is_keyed = node.op in stage_table.ZIP and all(map(self._is_counter, node.inputs[1:]))
+        is_one_each = node.op in _ALWAYS_PASSED or node.op in stage_table.MAPS or defer.makes_one_batch(node)
+        can_pass = node not in self._purity.impure and self._can_pass(node, Positions(0, 0, 1, period), False)
+        if not (can_pass and (is_keyed or is_one_each or node.op in stage_table.EVEN_BATCHES)):
+            return _without_short_group(node, period, needed, self._program.library)
+        if node.op in stage_table.EVEN_BATCHES:
+            size, drops = build.batch_size(node) or 1, build.drops_remainder(node)
+            if drops is None or not self._saves_work(node):
+                return _without_short_group(node, period, needed, self._program.library)
+            period, needed = period * size, needed * size if drops else (needed - 1) * size + 1
+        source = yield self.whole_groups(node.inputs[0], period, needed)
+        return source if node.op == COUNTED else build.with_input(node, source)
+
     def _whole_batches(self, node: Node, positions: Positions, counted_later: bool) -> Steps:
         """Chooses among the batches, as choosing among their rows would cost more than it saves. `skip` moves on."""
         if positions.width == 1 and positions.start != 0:
@@ -89,8 +134,9 @@ class _Selector:
         return self._here(node, positions, counted_later)
 
     def _can_pass(self, node: Node, positions: Positions, counted_later: bool) -> bool:
+        """Whether selecting from the stage's inputs gives the same as selecting from the stage."""
         op, has_history = node.op, node in self._purity.with_history
-        if op in _ALWAYS_PASSED:
+        if op in _ALWAYS_PASSED or defer.makes_one_batch(node):
             return True
         if (op in stage_table.MAPS or op in stage_table.MAP_AND_BATCH) and not node.attr("preserve_cardinality").b:
             return False  # Its function can end the dataset.
@@ -102,9 +148,8 @@ class _Selector:
         if op in stage_table.SKIP:
             count = integers.known(node.inputs[1])
             return count is not None and 0 <= count < _MOST_POSITIONS
-        if (
-            op in stage_table.TAKE
-        ):  # It would stop reading sooner, and in an epoch without positions not open its input.
+        if op in stage_table.TAKE:
+            # It would stop reading sooner, and in an epoch without positions not open its input.
             count = integers.known(node.inputs[1])
             is_noticed = has_history or (counted_later and node in self._purity.with_epochs)
             return count is not None and count < _MOST_POSITIONS and not is_noticed
@@ -112,9 +157,8 @@ class _Selector:
             return not has_history or all(self._is_counter(source) for source in node.inputs[1:])
         if op in pseudo_stages.REPEATS:
             return self._can_pass_repeat(node, positions)
-        return op in stage_table.MAPS and not row_sources.has_batches(
-            node
-        )  # Selecting among recorded batches would hide their size.
+        # Selecting among recorded batches would hide their size.
+        return op in stage_table.MAPS and not row_sources.has_batches(node)
 
     def _is_counter(self, node: Node) -> bool:
         while node.op in (COUNTED, PASS):
@@ -141,22 +185,16 @@ class _Selector:
             if stage in seen or stage in self._purity.impure:
                 continue
             seen.add(stage)
-            if stage.op in _PASSED or is_sized_repeat:
-                if self._program.computes(stage) and (counts_light or not self._is_light(stage)):
+            if stage.op in _PASSED or is_sized_repeat or defer.makes_one_batch(stage):
+                if self._program.computes(stage) if counts_light else self._program.works_hard(stage):
                     return True
                 pending += build.dataset_inputs(stage)
             elif _reads_large_mapped_rows(stage):
                 return True
         return False
 
-    def _is_light(self, stage: Node) -> bool:
-        """Whether the stage's function is a little arithmetic on small tensors, which costs less than the call."""
-        inside = [node for node in self._program.inside([stage]) if node.op not in ("Const", "Identity")]
-        sizes = [spec.shape.num_elements() for spec in layouts.flat_specs(stage)]
-        is_small = None not in sizes and sum(sizes) <= _MOST_LIGHT_VALUES and 0 < len(inside) <= _MOST_LIGHT_OPS
-        return is_small and all(node.op in ops.ELEMENTWISE or stateless_ops.has_twin(node.op) for node in inside)
-
     def _repeat(self, node: Node, positions: Positions, counted_later: bool) -> Steps:
+        """Selects inside each epoch of a `repeat` of known size, and leaves out the epochs before the start."""
         source, count = node.inputs[0], integers.of(node.inputs[1])
         size = self._sizes.certain(source) or 1
         epoch = node.inputs[2] if node.op == EPOCHS else pseudo_stages.variable()
@@ -175,6 +213,7 @@ class _Selector:
         return epochs if counted_later else self._with_size(epochs, node, positions)
 
     def _here(self, node: Node, positions: Positions, counted_later: bool) -> Node:
+        """Selects right after `node`."""
         size = self._sizes.certain(node)
         if size is not None:
             positions = positions._replace(start=integers.minimum(positions.start, size))
@@ -187,9 +226,20 @@ class _Selector:
         )
 
     def _with_size(self, chosen: Node, whole: Node, positions: Positions) -> Node:
-        size = self._sizes.reported(whole)
-        count = positions.among(pseudo_stages.cardinality(whole) if size is None else size)
+        count = positions.among(cardinality_of(whole))
         return pseudo_stages.counted(chosen, count, reads_to_end=whole in self._purity.with_history)
+
+
+def _without_short_group(source: Node, period: int, needed: int, library: Library) -> Node:
+    """Reads `source` in windows of `period` elements, and passes on only those that have `needed` or more."""
+    flat = layouts.flat_specs(source)
+    columns = [functions.argument(ops.VARIANT) for _ in flat]  # A window is one dataset for each tensor.
+    inputs: list[Int] = [source, period, period, 1, constant(False)]
+    windows = build.stage(stage_table.WINDOW.op, inputs, [tf.TensorSpec([], tf.variant)] * len(flat))
+    window = build.stage(stage_table.ZIP.op, columns, flat, N=len(flat))
+    surplus = integers.subtract(make("DatasetCardinality", [window]), needed)
+    kept = build.after(window, stage_table.TAKE.op, integers.if_negative(surplus, 0, period))
+    return build.flat_map(windows, columns, kept, "whole_group", library)
 
 
 def _reads_large_mapped_rows(stage: Node) -> bool:

@@ -46,8 +46,8 @@ def evaluate(root: Node, library: Library, others: Sequence[tuple[Node, tf.DType
         return tf.raw_ops.OptionalGetValue(optional=packed, output_types=types, output_shapes=[None] * len(types))
     if root.output is not None:
         return [tensors.resolved(root.output)]
-    if defer.is_needed([root]):
-        rewritten = defer.Deferred([root], library)
+    if defer.has_rows_to_read([root]):
+        rewritten = defer.RowsLast(root, library)
         root, library = rewritten.nodes[root], rewritten.library
     if _is_plain_slices(root):
         return [_plain_slices(root)]

@@ -9,19 +9,32 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from dataset_serialization._graph.ir import ops, row_functions, row_sources, stage_table
-from dataset_serialization._graph.ir.pipeline import Library, Node, constant, copy_function, make, topological_order
-from dataset_serialization._graph.ir.row_sources import NUMBER, RowSource, unbatched
+from dataset_serialization._graph.analysis import randomness
+from dataset_serialization._graph.analysis.sizes import Sizes
+from dataset_serialization._graph.ir import build, integers, ops, row_functions, row_sources, stage_table
+from dataset_serialization._graph.ir.build import NUMBER
+from dataset_serialization._graph.ir.pipeline import (
+    OUTPUT,
+    Library,
+    Node,
+    constant,
+    copy_function,
+    make,
+    topological_order,
+)
+from dataset_serialization._graph.ir.row_sources import RowSource, unbatched
 from dataset_serialization._graph.runtime import mapped_arrays
 from dataset_serialization._graph.runtime.mapped_arrays import Access
 from dataset_serialization._rows import leaves as leaf_kinds
 from dataset_serialization._rows.leaves import Leaf
 from dataset_serialization._rows.strings import Strings
-from dataset_serialization._tensorflow import protos, variants
+from dataset_serialization._tensorflow import protos, stages, variants
 
 _BLOCK_BYTES = 2**19  # It stays in the processor's cache, and a checkpoint holds one.
 _LARGEST_BLOCK_BYTES = 2**25
 _MOST_BLOCK_ROWS = 1024
+_NUMBERS_AT_ONCE = 2**13
+_NUMBERS = tf.TensorSpec([None], tf.int64)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,14 +59,25 @@ class Lookup:
         rows = 1 if one_by_one or not source.is_stacked else _block_rows(source)
         if rows == 1:
             return self._read(self.numbers, library, source.flat_specs)
-        blocks = _batch(self.numbers, rows, [NUMBER])
+        blocks = _batched_numbers(self.numbers, rows, False, library)
         read = self._read(blocks, library, variants.batched(source.flat_specs), in_blocks=True)
         return self._counted(unbatched(read, source.flat_specs, library))
 
+    def batches(self, batch: Node, library: Library) -> Node | None:
+        """Returns a stage that gives what a `batch` stage makes of these rows, with one gather for each; or None."""
+        source, size, drops = self.source, build.batch_size(batch), build.drops_remainder(batch)
+        if size is None or drops is None or source.batches or not source.is_stacked:
+            return None
+        if size * _bytes_of_row(source)[1] > _LARGEST_BLOCK_BYTES:
+            return None
+        flat = [tf.TensorSpec([size if drops else None, *spec.shape], spec.dtype) for spec in source.flat_specs]
+        read = self._read(_batched_numbers(self.numbers, size, drops, library), library, flat, in_blocks=True)
+        return _as_scan(read, library) if _crosses_epochs(self.numbers) else read
+
     def _counted(self, stage: Node) -> Node:
         """`unbatch` loses the cardinality."""
-        stand_ins = [node for node in _chain(self.numbers) if not node.is_stage]
-        if stand_ins and not stand_ins[-1].attr("sets_cardinality").b:  # Then a later stage sets it.
+        pseudo = [node for node in _chain(self.numbers) if not node.is_stage]
+        if pseudo and not pseudo[-1].attr("sets_cardinality").b:  # Then a later stage sets it.
             return stage
         inputs = [stage, make("DatasetCardinality", [self.numbers])]
         return make(stage_table.ASSERT_CARDINALITY.op, inputs, **variants.structure(self.source.flat_specs))
@@ -78,13 +102,60 @@ class Lookup:
         assert self.source.batches is not None
         size, short = self.source.batches.size, self.source.batches.short
         cuts = sorted({0, *(row + 1 for row in short), self.source.count})
-        runs = list(itertools.starmap(row_sources.numbers, itertools.pairwise(cuts))) if short else [self.numbers]
+        runs = list(itertools.starmap(build.numbers, itertools.pairwise(cuts))) if short else [self.numbers]
         inner = list(map(_one_of_batch, self.source.leaves))
-        stages = []
+        parts = []
         for numbers in runs:
             read = self._read(numbers, library, variants.batched(inner), split=True)
-            stages.append(_batch(unbatched(read, inner, library), size, inner))
-        return _concatenated(stages, variants.batched(inner))
+            parts.append(build.batched(unbatched(read, inner, library), size))
+        return _concatenated(parts, variants.batched(inner))
+
+
+def _batched_numbers(numbers: Node, size: int, drop_remainder: bool, library: Library) -> Node:
+    """Returns the numbers in batches. Where it can, it never handles them one at a time, which is most of a pass."""
+    plain = build.batched(numbers, size, drop_remainder)
+    vectors = _in_vectors(numbers, library)
+    if vectors is None:
+        return plain
+    inputs = [vectors, constant([size], tf.int64), constant(drop_remainder)]
+    batches = build.stage(stage_table.REBATCH.op, inputs, [_NUMBERS])
+    return build.after(batches, stage_table.ASSERT_CARDINALITY.op, make("DatasetCardinality", [plain]))
+
+
+def _in_vectors(numbers: Node, library: Library) -> Node | None:
+    """Returns a stage that gives the numbers in long vectors, or None if only tf.data's own stages can give them."""
+    if numbers.op in stage_table.RANGE and numbers.scalar("step") == 1 and Sizes().certain(numbers):
+        start, stop = numbers.inputs[:2]
+        firsts = build.stage(stage_table.RANGE.op, [start, stop, _NUMBERS_AT_ONCE], [NUMBER])
+        [first] = build.arguments_for(firsts)
+        bounds = first, integers.minimum(integers.add(first, _NUMBERS_AT_ONCE), integers.of(stop)), 1
+        vector = make("Range", list(map(integers.node_of, bounds)), Tidx=tf.int64)
+        return build.mapped(firsts, [first], vector, _NUMBERS, library)
+    if numbers.op in stage_table.REPEAT or numbers.op in stage_table.OPTIONS:
+        vectors = _in_vectors(numbers.inputs[0], library)
+        return vectors and build.over(numbers, vectors)
+    if numbers.op not in stage_table.SHUFFLE or not (
+        randomness.is_unseeded(numbers) and randomness.draws_anew(numbers)
+    ):
+        return None
+    source, buffer_size = numbers.inputs[0], numbers.scalar("buffer_size") or 0
+    size = Sizes().certain(source)
+    if not size or not (buffer_size >= size or buffer_size == build.UNKNOWN):
+        return None
+    if any(map(randomness.has_epochs, topological_order([source]))):
+        return None
+    return _permuted(_batched_numbers(source, size, False, library), library)
+
+
+def _permuted(vector: Node, library: Library) -> Node:
+    """Returns a stage with one vector in a new order on each pass. A full shuffle with no seed may give any."""
+    seeds: list[integers.Int] = [0, 0, make(stages.NEW_SEED_GENERATOR)]
+    draws = build.stage(stage_table.RANDOM.op, seeds, [NUMBER], rerandomize_each_iteration=True)
+    source = build.zipped(vector, build.batched(draws, 2))
+    values, seed = build.arguments_for(source)
+    key = make("StatelessRandomGetKeyCounter", [seed], Tseed=tf.int64)
+    inputs = [values, key, Node(OUTPUT, [key], index=1), constant(ops.PHILOX, tf.int32)]
+    return build.mapped(source, [values, seed], make("StatelessShuffle", inputs, T=tf.int64), _NUMBERS, library)
 
 
 def _chain(numbers: Node) -> list[Node]:
@@ -123,6 +194,13 @@ def _as_scan(stage: Node, library: Library) -> Node:
 
 
 def _block_rows(source: RowSource) -> int:
+    """Returns how many rows to read with one gather."""
+    usual, largest = _bytes_of_row(source)
+    return max(1, int(min(_MOST_BLOCK_ROWS, _BLOCK_BYTES / max(usual, 1), _LARGEST_BLOCK_BYTES / max(largest, 1))))
+
+
+def _bytes_of_row(source: RowSource) -> tuple[float, float]:
+    """Returns the size of an average row, and the most that the strings of any row can take."""
     usual = largest = 0.0
     for node in source.constants:
         value = node.constant_value()
@@ -132,7 +210,7 @@ def _block_rows(source: RowSource) -> int:
             largest += count * (array.longest or 0)
         else:
             usual += count * (24 if node.dtype == ops.STRING else value.dtype.size)
-    return max(1, int(min(_MOST_BLOCK_ROWS, _BLOCK_BYTES / max(usual, 1), _LARGEST_BLOCK_BYTES / max(largest, 1))))
+    return usual, largest
 
 
 def _one_of_batch(leaf: Leaf) -> tf.TensorSpec:
@@ -141,16 +219,11 @@ def _one_of_batch(leaf: Leaf) -> tf.TensorSpec:
     return tf.TensorSpec(leaf.shape and leaf.shape[1:], leaf.dtype)
 
 
-def _batch(stage: Node, size: int, flat: Sequence[tf.TensorSpec]) -> Node:
-    inputs = [stage, constant(size, tf.int64), constant(False)]
-    return make(stage_table.BATCH.op, inputs, **variants.structure(variants.batched(flat)))
-
-
-def _concatenated(stages: Sequence[Node], flat: Sequence[tf.TensorSpec]) -> Node:
+def _concatenated(parts: Sequence[Node], flat: Sequence[tf.TensorSpec]) -> Node:
     """Balanced, as TensorFlow recurses through the stages."""
-    if len(stages) == 1:
-        return stages[0]
-    halves = stages[: len(stages) // 2], stages[len(stages) // 2 :]
+    if len(parts) == 1:
+        return parts[0]
+    halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
     return make(stage_table.CONCATENATE.op, [_concatenated(half, flat) for half in halves], **variants.structure(flat))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dataset_serialization._graph.ir import arrays, layouts, ops, row_functions, row_sources, stage_table
+from dataset_serialization._graph.ir import arrays, build, layouts, ops, row_functions, row_sources, stage_table
 from dataset_serialization._graph.ir.pipeline import Library, Node, copy_function
 from dataset_serialization._graph.runtime import mapped_arrays
 from dataset_serialization._io import memory
@@ -232,7 +232,7 @@ def _as_map(from_tensors: Node, library: Library) -> Node:
         function.ret[f"output_{index}"] = f"input_{index}"
     library[name] = function
     flat = layouts.flat_specs(from_tensors)
-    return row_sources.map_stage(row_sources.numbers(0, 1), name, from_tensors.inputs, types, flat)
+    return row_sources.map_stage(build.numbers(0, 1), name, from_tensors.inputs, types, flat)
 
 
 def _reading(name: str, from_the_end: list[int], library: Library) -> str:

@@ -20,7 +20,7 @@ import tensorflow as tf
 from dataset_serialization import _reader
 from dataset_serialization._container.manifest import Manifest
 from dataset_serialization._errors import CorruptDataError, parsing
-from dataset_serialization._graph.ir import arrays, row_sources, stage_table
+from dataset_serialization._graph.ir import arrays, build, stage_table
 from dataset_serialization._graph.ir.pipeline import Library, Node, Pipeline, constant, make
 from dataset_serialization._graph.ir.row_sources import RowSource
 from dataset_serialization._io import memory
@@ -205,7 +205,7 @@ def source_of(leaves: Sequence[Leaf], table: Table) -> RowSource:
 
 def rows_pipeline(rows_format: RowsFormat, source: RowSource, count: Node) -> Pipeline:
     """Returns a pipeline that yields the source's `count` rows. A template passes placeholders for both."""
-    library, numbers = Library(), row_sources.numbers(0, 0)
+    library, numbers = Library(), build.numbers(0, 0)
     numbers.set_input("stop", count)
     root = source.to_stage(library) if source.is_stacked else source.look_up(numbers, library)
     if options := _checked_options(rows_format):

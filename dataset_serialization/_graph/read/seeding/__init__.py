@@ -1,1 +1,1 @@
-"""The reader's `seed`, `shard` and `skip`, as rewrites of a `Pipeline`. They start in `rewrite.py`."""
+"""The rewrite for the reader's `seed`. It starts in `rewrite.py`."""

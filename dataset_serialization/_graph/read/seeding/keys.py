@@ -84,6 +84,7 @@ class Context:
         counts_calls: whether an element's epoch and position tell how often the sender had called the stage's function.
         is_repeated: whether a `repeat` follows.
         by_index: whether a later stage reads the elements by their index.
+        worker: what is added to the keys of the stages after the cut of `shard_by="source"`, and otherwise 0.
     """
 
     once: Int
@@ -94,6 +95,7 @@ class Context:
     counts_calls: bool = False
     is_repeated: bool = False
     by_index: bool = False
+    worker: int = 0
 
     @classmethod
     def of_call(cls, key: Int, shared: Int | None) -> "Context":
@@ -103,6 +105,10 @@ class Context:
 
     def with_(self, **changes: object) -> "Context":
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
+
+    def own(self, key: Int) -> Int:
+        """Returns a key that differs between workers, if their stages do."""
+        return integers.add(key, self.worker)
 
     def key_of_pass(self, draw: Node) -> Node:
         """Returns the key of the pass that drew this number."""
@@ -114,7 +120,7 @@ class Context:
         With a size, keys go on from one epoch to the next, so a `map` agrees with one that follows the `repeat`.
         """
         assert self.base is not None
-        return integers.add(self.base, integers.multiply(self.epoch, _KEY_STEP if size is None else size))
+        return integers.add(self.own(self.base), integers.multiply(self.epoch, _KEY_STEP if size is None else size))
 
     def in_epoch(self, epoch: Int, count: int | None) -> "Context":
         """Returns the context of the input of a `repeat(count)`, in one of its epochs."""
@@ -125,7 +131,7 @@ class Context:
 
     def same_in_every_pass(self) -> "Context":
         """Returns the context of the input of a cache."""
-        return Context(self.once, self.once, mix(self.once, _ELEMENT_SALT), self.shared)
+        return Context(self.once, self.once, mix(self.once, _ELEMENT_SALT), self.shared, worker=self.worker)
 
 
 def counted_from(first_key: Int) -> Int:
@@ -158,6 +164,11 @@ def in_32_bits(seed: Node) -> Node:
     key = make("Sum", [make("Mul", [seed, pair(1, 0)], T=tf.int64), constant(0, tf.int32)], T=tf.int64, Tidx=tf.int32)
     upper = integers.multiply(integers.divide(key, 2**32), _KEY_STEP)
     return make("Cast", [make("AddV2", [seed, pair(0, upper)], T=tf.int64)], SrcT=tf.int64, DstT=tf.int32)
+
+
+def salt_of_worker(index: int) -> int:
+    """Returns the `Context.worker` of the worker with this index."""
+    return salt("worker", index)
 
 
 def salt_of_unseeded(serial: int) -> int:

@@ -1,5 +1,8 @@
 """Rebuilds a pipeline so that each random value follows from a seed, the pass and the element's position.
 
+    before:  rows.shuffle(n).map(lambda x: x + normal())
+    after:   zip(rows.shuffle(n, seed), keys).map(lambda x, key: x + stateless_normal(key, salt))
+
 A stage whose function is random is zipped with a count, which gives each element a key for stateless ops. A reshuffle
 gets its seeds from the pass and the epoch. Each op or stage adds a salt of its own, and those that agreed share one.
 """
@@ -81,13 +84,24 @@ class _Function:
         return argument in topological_order([*self.results, *self.effects])
 
 
-def seeded(program: ProgramIndex, seed: Int, rules: keys.Rules) -> Node:
-    """Returns the new last stage. It adds functions to the library, and changes no node."""
-    check_replayable(program)
-    return _Seeder(program, Plan(program, rules), rules).pipeline(seed)
+def seeded(program: ProgramIndex, seed: Int, rules: keys.Rules, worker: int = 0, only: set[Node] | None = None) -> Node:
+    """Returns the new last stage. It adds functions to the library, and changes no node.
+
+    Args:
+        worker: see `keys.Context`.
+        only: if given, only those of these nodes that the sender seeded get new values.
+    """
+    plan = Plan(program, rules)
+    if only is None:
+        check_replayable(program)
+    else:
+        plan.limit_to(only)
+    return _Seeder(program, plan, rules).pipeline(seed, worker)
 
 
 class _Seeder:
+    """Rebuilds the random nodes, and those that they lead to. Its methods are generators that `recurse` runs."""
+
     def __init__(self, program: ProgramIndex, plan: Plan, rules: keys.Rules) -> None:
         self._program, self._plan, self._rules, self._library = program, plan, rules, program.library
         self._exact = {node for node in plan.kept if stateless_ops.can_repeat_exactly(node)}
@@ -100,13 +114,12 @@ class _Seeder:
         self._uses: collections.Counter[Node] = collections.Counter()
         self._self_counting: set[Node] = set()
 
-    def pipeline(self, seed: Int) -> Node:
+    def pipeline(self, seed: Int, worker: int) -> Node:
+        """Returns the rebuilt last stage."""
         # A twin behind a cache has the same values in every pass, so the others must have them too.
         has_cache = any(node.op in stage_table.STORING for node in self._program.nodes)
-        root, context = (
-            self._program.pipeline.root,
-            Context(seed, seed, None, seed if has_cache else None, counts_calls=True),
-        )
+        root = self._program.pipeline.root
+        context = Context(seed, seed, None, seed if has_cache else None, counts_calls=True, worker=worker)
         frame = _Frame(self._live(self._program.top_level, ()), context)
         self._self_counting = self._find_self_counting(root, frame.live)
         return recurse(self._dataset(root, frame, context))
@@ -187,9 +200,9 @@ class _Seeder:
         return any(inner.is_stage for inner in inside) and not any(inner.op in ops.MUTATIONS for inner in inside)
 
     def _needs_no_pass(self, node: Node, frame: _Frame) -> bool:
-        if (
-            node.op in stage_table.OPENING_ONCE
-        ):  # Only a stage declares the tensors that a `PASS` around it would yield.
+        """Whether the stage can be built once for all passes."""
+        if node.op in stage_table.OPENING_ONCE:
+            # Only a stage declares the tensors that a `PASS` around it would yield.
             return all(source.is_stage or source not in frame.live for source in build.dataset_inputs(node))
         if node.op in stage_table.STORING:
             return True
@@ -259,6 +272,8 @@ class _Seeder:
             inner = context.with_(by_index=True, counts_calls=False)
         elif node.op in stage_table.IGNORE_ERRORS or (context.is_repeated and node.op not in _READING_TO_END):
             inner = context.with_(counts_calls=False)
+        if pseudo_stages.is_cut(node):
+            inner = inner.with_(worker=0)
         if node.op in stage_table.PER_ELEMENT:
             twin = yield self._per_element(node, frame, context, inner)
             return twin
@@ -290,7 +305,9 @@ class _Seeder:
         if node.op == stage_table.SHUFFLE_WITHOUT_SEEDS:
             unset = [integers.node_of(0), integers.node_of(0), make(tensorflow_stages.NEW_SEED_GENERATOR)]
             twin = build.changed(twin, [*twin.inputs[:2], *unset], stage_table.SHUFFLE.op)
-        seed = context.once if not draws_anew else context.seed if context.base is None else context.first_key()
+        seed = context.own(context.seed) if context.base is None else context.first_key()
+        if not draws_anew:
+            seed = context.once
         if node in self._sharing and draws_anew:
             seed = context.with_(base=context.shared).first_key()
         twin.set_input("seed", integers.node_of(seed))
@@ -327,7 +344,7 @@ class _Seeder:
         if function.uses(function.key):
             counts[function.key] = self._keys(context, None if node in self._remedies.unsized else size)
         if self._sharing and function.uses(function.shared):
-            captured[self._shared_key(node, context.shared)] = function.shared
+            captured[self._shared_key(node, context.shared, context.worker)] = function.shared
         if function.uses(function.calls):
             counts[function.calls] = pseudo_stages.counter(integers.multiply(context.epoch, size or 0))
         shared = [argument for argument in passed if argument not in imported] + list(captured.values())
@@ -364,10 +381,10 @@ class _Seeder:
         if context.base is not None:
             return pseudo_stages.counter(context.first_key(size))
         draw = pseudo_stages.variable()
-        counter = pseudo_stages.counter(context.key_of_pass(draw))
+        counter = pseudo_stages.counter(context.own(context.key_of_pass(draw)))
         return pseudo_stages.counted(pseudo_stages.each_pass(counter, draw, context.seed), build.INFINITE)
 
-    def _shared_key(self, node: Node, shared: Int | None) -> Node:
+    def _shared_key(self, node: Node, shared: Int | None, worker: int = 0) -> Node:
         """Returns the key of self-counting twins, to hand to a function. Raises if it cannot get to `node`."""
         if shared is None:
             raise SerializationError(
@@ -375,7 +392,7 @@ class _Seeder:
                 "with the one that has the same seed in another input of a zip. Load it without seed, or ask the "
                 "sender to zip first and draw once for both."
             )
-        return make("Identity", [integers.node_of(shared)], T=tf.int64)
+        return make("Identity", [integers.node_of(integers.add(shared, worker))], T=tf.int64)
 
     def _counting_calls(self, node: Node, twin: Node, first_key: Int) -> Steps:
         """Gives each function a variable that counts its calls, where no key can come with the element."""

@@ -1,4 +1,8 @@
-"""Stateless twins of the stateful random ops."""
+"""Replaces a stateful random op with its stateless twin.
+
+before:  RandomUniform(shape)
+after:   StatelessRandomUniform(shape, seed=[key of the element, salt of the op])
+"""
 
 import math
 
@@ -39,7 +43,6 @@ _EXACT_TWINS = {
     "RandomUniformInt": "StatelessRandomUniformIntV2",
     "TruncatedNormal": "StatelessTruncatedNormalV2",
 }
-_PHILOX = 1
 _SAMPLES_FOR_EACH_VALUE = 256  # How far TensorFlow's stateful kernels move their counter.
 _STREAMS = 16
 _GENERATOR_STATE_SIZE = 3
@@ -52,7 +55,7 @@ def has_twin(op: str) -> bool:
 def twin(node: Node, key: Node, salt: int) -> Node:
     """Returns an op with the same distribution, whose values depend on `key` and `salt` alone."""
     op, names = _TWINS[node.op]
-    given = {"alg": constant(_PHILOX, tf.int32)}
+    given = {"alg": constant(ops.PHILOX, tf.int32)}
     shape = node.input("shape")
     seed = given["seed"] = keys.seed_of_op(key, salt, _size(shape, _shape_type(node)) if shape else 0)
     if node.op == "RandomShuffle":
@@ -135,10 +138,16 @@ def exact_twin(node: Node, calls: Node) -> Node:
     """Returns what a seeded op gives after so many earlier calls, with no state that a checkpoint would lack."""
     seed, seed2 = randomness.seeds(node)
     step = integers.multiply(_size(node.inputs[0], _shape_type(node)), _SAMPLES_FOR_EACH_VALUE)
-    state = {"key": constant([seed], tf.int64), "counter": keys.pair(integers.multiply(calls, step), seed2 or 0)}
-    given = {name: make("Bitcast", [value], T=tf.int64, type=tf.uint64) for name, value in state.items()}
+    given = philox_state(seed or 0, seed2 or 0, integers.multiply(calls, step))
     names = {"Tshape": "T"} | ({"dtype": "Tout"} if node.op == "RandomUniformInt" else {})
-    return _rebuilt(node, _EXACT_TWINS[node.op], names, given | {"alg": constant(_PHILOX, tf.int32)})
+    return _rebuilt(node, _EXACT_TWINS[node.op], names, given)
+
+
+def philox_state(seed: integers.Int, seed2: integers.Int, steps: integers.Int) -> dict[str, Node]:
+    """Returns the inputs with which a stateless op goes on where a seeded generator is after so many steps."""
+    state = {"key": make("Pack", [integers.node_of(seed)], N=1, T=tf.int64), "counter": keys.pair(steps, seed2)}
+    unsigned = {name: make("Bitcast", [value], T=tf.int64, type=tf.uint64) for name, value in state.items()}
+    return unsigned | {"alg": constant(ops.PHILOX, tf.int32)}
 
 
 def among_streams(node: Node, key: Node, salt: int, library: Library) -> Node:

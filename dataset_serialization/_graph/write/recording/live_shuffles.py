@@ -20,6 +20,7 @@ import tensorflow as tf
 
 from dataset_serialization._graph.analysis import randomness
 from dataset_serialization._graph.ir import build, graph_defs, layouts, ops, row_sources, stage_table
+from dataset_serialization._graph.ir.build import NUMBER
 from dataset_serialization._graph.ir.pipeline import (
     ARGUMENT,
     Library,
@@ -30,7 +31,7 @@ from dataset_serialization._graph.ir.pipeline import (
     topological_order,
 )
 from dataset_serialization._graph.ir.program_index import Consumers
-from dataset_serialization._graph.ir.row_sources import NUMBER, RowSource
+from dataset_serialization._graph.ir.row_sources import RowSource
 from dataset_serialization._graph.runtime import evaluation
 from dataset_serialization._graph.write.recording import places, recorder
 from dataset_serialization._graph.write.recording.bounds import Bounds
@@ -196,7 +197,7 @@ def shuffle_row_numbers(pipeline: Pipeline, moved: Moved) -> None:
             count = variants.cardinality(evaluation.variant_of(shuffle, pipeline.library))
             stage = build.after(shuffle.copy(), stage_table.ASSERT_CARDINALITY.op, count)
         else:
-            numbers = recording.inputs[0] if recording.op in stage_table.MAP else row_sources.numbers(0, rows.count)
+            numbers = recording.inputs[0] if recording.op in stage_table.MAP else build.numbers(0, rows.count)
             numbers.spec = NUMBER
             stage = rows.look_up(_shuffling(numbers, shuffle), pipeline.library)
             if recording is not shuffle.inputs[0]:
