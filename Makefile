@@ -20,7 +20,7 @@ export WEED ?= $(SEAWEEDFS)/bin/weed
 BENCHMARKS := bench-core bench-large bench-replay bench-federated bench-flower bench-store bench-published bench-json
 
 .PHONY: demo demo-resume demo-federated demo-tff demo-cluster
-.PHONY: test test-tff test-cluster test-large test-loaders test-flower test-service test-tfds test-turbo-broccoli
+.PHONY: test test-tff test-oldest test-cluster test-large test-loaders test-flower test-service test-tfds test-turbo-broccoli
 .PHONY: lint fuzz differential bench $(BENCHMARKS) clean
 
 demo: $(VENV)/ready
@@ -41,12 +41,24 @@ demo-cluster: $(CLUSTER_VENV)/ready $(WEED)
 test: $(VENV)/ready
 	$(VENV)/bin/python -m pytest --numprocesses 2 --dist worksteal --ignore tests/tff $(PYTEST_FLAGS)
 
-# TensorFlow Federated pins TensorFlow 2.14, so this is also the run on the oldest supported version. It leaves out the
-# tokenizers and, to keep CI short, the docs and the slow tests of SQLite, file systems and worker processes.
-NEWEST_ONLY := text store/test_durability.py store/test_interruptions.py store/test_state_machine.py \
-	store/test_syncs.py store/test_safety.py published/test_faults.py published/test_rivals.py docs/test_pages.py
+# TensorFlow Federated pins TensorFlow 2.14, so this is also the run on the oldest version of each dependency. It leaves
+# out what no such version changes: SQLite's locks, worker processes, damaged bytes, statistics and the docs.
+SAME_ON_EVERY_VERSION := blobs/test_damage.py blobs/test_zip.py docs/test_pages.py fuzz pickling/test_pickling.py::Engines \
+	published/test_building.py published/test_faults.py published/test_rivals.py replay/test_statistics.py \
+	store/test_building.py store/test_durability.py store/test_interruptions.py store/test_partitioners.py \
+	store/test_safety.py store/test_state_machine.py store/test_syncs.py
+# These take the pipelines of a test that stays through more ways, or more pipelines through the same ones.
+REPEATS := blobs/test_round_trip.py::RoundTripTest::test_same_pipeline blobs/test_round_trip.py::RoundTripTest::test_survives \
+	realistic rows/test_mmap.py::SameDatasetTest::test_pipeline_with_every_tensor \
+	$(foreach part,1 2 3 4 5 6 7,replay/test_frozen_seeds.py::FrozenSeedsTest::test_blobs$(part))
+# The tokenizers need Keras 3.
+OLDEST_PYTEST := $(TFF_VENV)/bin/python -m pytest --numprocesses 2 --dist worksteal --ignore tests/text
 test-tff: $(TFF_VENV)/ready
-	$(TFF_VENV)/bin/python -m pytest --numprocesses 2 --dist worksteal $(NEWEST_ONLY:%=--ignore tests/%) $(PYTEST_FLAGS)
+	$(OLDEST_PYTEST) $(addprefix --deselect tests/,$(SAME_ON_EVERY_VERSION) $(REPEATS)) $(PYTEST_FLAGS)
+
+# Nothing left out but the docs. Run it before a release, and after lowering a floor.
+test-oldest: $(TFF_VENV)/ready
+	$(OLDEST_PYTEST) --ignore tests/docs/test_pages.py $(PYTEST_FLAGS)
 
 test-cluster: $(CLUSTER_VENV)/ready $(WEED)
 	$(CLUSTER_VENV)/bin/python -m tests.cluster.run $(PYTEST_FLAGS)

@@ -5,8 +5,8 @@ arguments in another way. In return, all other code is free to move. Each functi
 runs, so that any layer can import this module, and so that rows are unpickled without TensorFlow.
 
 The pickles of release 2 name some more, which stay where they are: `_container.rows._File` and `_Bytes`,
-`_rows.rows._reopen` and `from_packed`, `_rows.form._form_of_text`, `_structure.classes._unpickle_rebuilt`, and the
-classes of the partitioners. `tests/releases/test_pickled_names.py` checks both sets.
+`_rows.rows._reopen` and `from_packed`, `_rows.form._form_of_text`, `_structure.classes._unpickle_rebuilt`,
+`_inspection.DatasetInfo`, and the classes of the partitioners. `tests/releases/test_pickled_names.py` checks both sets.
 """
 
 import importlib

@@ -44,14 +44,22 @@ class PicklingCase(support.TestCase):
 
 
 class PickleTest(PicklingCase):
-    def test_importing_patches_nothing(self):
+    def test_importing_patches_nothing_and_the_round_trip_needs_neither_fcntl_nor_fork(self):
+        """Both need a fresh process, so they share one."""
         script = """
-            import pickle, tensorflow as tf, dataset_serialization as ds
+            import os, pickle, sys, tensorflow as tf
+            sys.modules["fcntl"] = None
+            del os.register_at_fork
+            import dataset_serialization as ds
+            ds.save_dataset(tf.data.Dataset.range(2), "blob.zip")
+            print(len(list(ds.load_dataset("blob.zip"))))
             dataset = ds.deserialize_dataset(ds.serialize_dataset(tf.data.Dataset.range(2)))
             ds.enable_pickling
             pickle.dumps(dataset)
         """
-        self.assertIn("Cannot convert a Tensor of dtype variant", support.python("-c", textwrap.dedent(script)).stderr)
+        result = support.python("-c", textwrap.dedent(script), cwd=self.folder())
+        self.assertEqual(result.stdout, "2\n", result.stderr)
+        self.assertIn("Cannot convert a Tensor of dtype variant", result.stderr)
 
     @parameterized.parameters(range(2, pickle.HIGHEST_PROTOCOL + 1))
     def test_protocols_and_classes(self, protocol):
