@@ -132,7 +132,7 @@ def _never_ends(node: Node, sources: list[bool], sizes: Sizes) -> bool:
     if node.op in _REPEATING:
         count = integers.known(node.input("count") or node.inputs[1]) or 0
         return count != 0 and (sources[0] or (count < 0 and sizes.reported(node.inputs[0]) != 0))
-    if node.op in stage_table.TAKE or node.op == COUNTED:
+    if node.op in stage_table.TAKE:
         return sources[0] and (integers.known(node.inputs[1]) or 0) < 0
     if node.op in stage_table.CHOOSE:
         selector, *branches = sources

@@ -169,7 +169,10 @@ def _parallelize_maps(pipeline: Pipeline, request: _Request) -> None:
 
 def _restore_batch_size(pipeline: Pipeline, request: _Request) -> Pipeline:
     """Shows Keras and `tf.distribute` the batch size again, where a new stage has hidden it."""
-    may_run_ahead = pipeline.op_names().isdisjoint(ops.MUTATIONS)
+    # Running ahead would change a variable for the next pass. Epochs have variables of their own, and even shards read
+    # ahead as it is.
+    changes_state = any(inner.op in ops.MUTATIONS for inner in pipeline.library.inside(pipeline.nodes()))
+    may_run_ahead = not changes_state or request.options.epochs is not None or request.options.even_shards
     return _with_root(pipeline, batch_size.kept(request.original, pipeline.root, pipeline.library, may_run_ahead))
 
 
