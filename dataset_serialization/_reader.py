@@ -13,7 +13,7 @@ from dataset_serialization._container.manifest import Manifest
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._errors import CorruptDataError, SerializationError, parsing
 from dataset_serialization._graph import nested_graphs
-from dataset_serialization._graph.ir import graph_defs, handles, layouts, ops, path_maps, row_sources
+from dataset_serialization._graph.ir import graph_defs, handles, layouts, ops, passes, path_maps, row_sources
 from dataset_serialization._graph.ir.pipeline import ARGUMENT, Node, Pipeline
 from dataset_serialization._graph.ir.row_sources import RowSource
 from dataset_serialization._graph.read import binding, prepare, remapping, replay
@@ -191,7 +191,7 @@ class Contents:
 
 
 def read_contents(file: Any, known: Sequence[type] = (), stand_ins: bool = True) -> Contents:
-    """Takes a buffer or a binary file."""
+    """Parses the manifest and the graph of a blob, which is a buffer or a binary file."""
     archive = Archive(file)
     described = manifest.of(archive)
     data = archive.read(saved_model.NAME, graph_defs.MAX_MESSAGE_BYTES)
@@ -235,7 +235,10 @@ def read_dataset(
     mapped: bool = False,
     verify: bool = True,
 ) -> tf.data.Dataset:
-    """Takes a buffer or a binary file. `known` and `stand_ins` go to `codec.decode`; pickles bring `functions`."""
+    """Returns the dataset in a buffer or a binary file.
+
+    `known` and `stand_ins` go to `codec.decode`. `functions` are the Python code that a pickle brings.
+    """
     contents = read_contents(file, known, stand_ins or element_spec is not None)
     if mapped and (cause := tensor_members.why_not_mappable(contents.archive, contents.manifest)):
         raise ValueError(
@@ -302,31 +305,76 @@ def load(
 
     With `mapped`, large constants are `Deferred`, and views of the blob where that is a buffer.
     """
-    archive, pipeline = contents.archive, contents.pipeline
+    reading = _Reading(contents, allow, unpack, path_map, mapped, verify)
+    return passes.run(PASSES, contents.pipeline, reading)
+
+
+@dataclasses.dataclass
+class _Reading:
+    """What the passes share: the arguments of `load`, and what an earlier pass has found.
+
+    Attributes:
+        placed: each embedded file with its place in the archive.
+        audit: what the pipeline needs.
+    """
+
+    contents: Contents
+    allow: Allow
+    unpack: bool
+    path_map: path_maps.Rules
+    mapped: bool
+    verify: bool
+    placed: list[tuple[manifest.FileEntry, str]] = dataclasses.field(default_factory=list)
+    audit: Audit = dataclasses.field(init=False)
+
+
+def _fill_tensors(pipeline: Pipeline, reading: _Reading) -> None:
+    """Checks every member's checksum, and puts the large tensors in the place of the graph's arguments."""
+    contents, archive = reading.contents, reading.contents.archive
     entries = enumerate(contents.manifest.tensors)
-    values = [tensor_members.read(archive, index, entry, mapped, verify) for index, entry in entries]
-    placed = file_members.check_present(archive, contents.manifest.files)
-    archive.check_the_rest(skipping=() if verify else (stored_tensors.FOLDER,))
+    values = [tensor_members.read(archive, index, entry, reading.mapped, reading.verify) for index, entry in entries]
+    reading.placed = file_members.check_present(archive, contents.manifest.files)
+    archive.check_the_rest(skipping=() if reading.verify else (stored_tensors.FOLDER,))
     with parsing("the blob's tensors"):
         for node in contents.large:
             node.become(Node("Const", value=values.pop(0)()))
         _check_rows(contents)
-    if path_map:
+
+
+def _map_paths(pipeline: Pipeline, reading: _Reading) -> None:
+    """Points the ops that open files at the folders of `path_map`."""
+    if reading.path_map:
         audit_of(pipeline)  # Refuses a malformed graph, and brings the stages of nested graphs into view.
-        remapping.apply(pipeline, path_map)
-    audit = approve(pipeline, allow, contents.writer, check_offsets=verify or not mapped)
+        remapping.apply(pipeline, reading.path_map)
+
+
+def _approve(pipeline: Pipeline, reading: _Reading) -> None:
+    """Applies the load policy, and fits the graph to this TensorFlow."""
+    allow, contents = reading.allow, reading.contents
+    reading.audit = approve(pipeline, allow, contents.writer, check_offsets=reading.verify or not reading.mapped)
     if allow is not None and READ_FILES not in allow.allow:
-        file_members.check_saved_datasets(archive, placed)
+        file_members.check_saved_datasets(contents.archive, reading.placed)
+
+
+def _leave_the_blob(pipeline: Pipeline, reading: _Reading) -> None:
+    """Copies the tensors into memory, unless they are to be mapped, and the embedded files into a folder."""
     with parsing("the blob's tensors"):
-        for node in () if mapped else contents.large:
+        for node in () if reading.mapped else reading.contents.large:
             node.value = tensors.resolved(node.value)
-    if unpack and pipeline.embedded:
-        file_members.unpack(archive, placed, pipeline)
-    return audit.guarded(allow)
+    if reading.unpack and pipeline.embedded:
+        file_members.unpack(reading.contents.archive, reading.placed, pipeline)
+
+
+def _guard(pipeline: Pipeline, reading: _Reading) -> Pipeline:
+    """Returns the pipeline with checks that stop a URL or a change to a database as it runs. They are never written."""
+    return reading.audit.guarded(reading.allow)
+
+
+PASSES = (_fill_tensors, _map_paths, _approve, _leave_the_blob, _guard)  # Those of `replay.PASSES` follow.
 
 
 def _check_rows(contents: Contents) -> None:
-    """`load_arrays` believes the manifest, so it must say what the graph does."""
+    """Checks that the manifest's rows are those of the graph, since `load_arrays` believes the manifest."""
     described = contents.manifest
     if described.rows is not None:
         rows = RowSource.of_whole(contents.pipeline.root)
@@ -369,7 +417,7 @@ def approve_joined(pipeline: Pipeline, allow: Allow, trusted: Collection[Node]) 
 
 
 def _check_spec(pipeline: Pipeline) -> None:
-    """TensorFlow would notice a wrong spec only on iteration."""
+    """Checks that the element spec fits the graph. TensorFlow would notice a wrong one only on iteration."""
     if not pipeline.root.is_stage and pipeline.root.op in ("Const", ARGUMENT):
         raise CorruptDataError("The graph does not end in a dataset.")
     if not all(isinstance(leaf, tf.TypeSpec) for leaf in specs.flatten(pipeline.element_spec)):
@@ -386,6 +434,7 @@ def _agree(one: tf.TensorSpec, other: tf.TensorSpec) -> bool:
 
 
 def bind(pipeline: Pipeline, guarded: Pipeline, writer: str) -> tf.data.Dataset:
+    """Builds the dataset, and reports a graph that TensorFlow refuses as damaged."""
     try:
         return binding.bind(pipeline, guarded)
     except tf.errors.OpError as error:

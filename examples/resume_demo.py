@@ -1,4 +1,4 @@
-"""Two workers train on shards of one shuffled and augmented pipeline. One is killed in mid-epoch, and resumes."""
+"""A job trains on two workers and is killed in mid-epoch. It goes on with three, and sees every batch exactly once."""
 
 import quiet  # noqa: F401
 
@@ -6,95 +6,93 @@ import quiet  # noqa: F401
 
 import contextlib
 import hashlib
+import multiprocessing
 import pathlib
-import subprocess
-import sys
+import pickle
 import tempfile
 from collections.abc import Iterator
+from multiprocessing.connection import Connection
 
-import keras
 import numpy as np
 import tensorflow as tf
 from sklearn.datasets import load_digits
 
 from dataset_serialization import load_dataset, save_dataset
 
-WORKERS, SEED, BATCH = 2, 0, 32
-STEPS, SAVED_EVERY, KILLED_AT = 100, 10, 45
-
-Seen = dict[int, str]  # For each step, a digest of its batch and the loss.
+SEED, EPOCHS, BATCH = 0, 4, 32
+SAVED_EVERY, KILLED_AT = 15, 52  # In steps. Each step takes one batch from every worker.
 
 
 def pipeline() -> tf.data.Dataset:
-    """It has no seed, and knows nothing of workers."""
+    """Returns one epoch. It has no seed, and knows nothing of workers."""
     pixels, digits = load_digits(return_X_y=True)
     examples = tf.data.Dataset.from_tensor_slices(((pixels / 16).astype(np.float32), digits))
-    noisy = examples.shuffle(len(examples)).repeat().map(lambda x, y: (x + tf.random.normal([64], stddev=0.1), y))
-    return noisy.batch(BATCH)
+    return examples.map(lambda x, y: (x + tf.random.normal([64], stddev=0.1), y)).shuffle(len(examples)).batch(BATCH)
 
 
-def work(blob: str, folder: str, index: str) -> None:
-    keras.utils.set_random_seed(0)
-    model = keras.Sequential([keras.Input([64]), keras.layers.Dense(32, "relu"), keras.layers.Dense(10)])
-    model.compile(keras.optimizers.SGD(0.3), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    step = tf.Variable(0, dtype=tf.int64)
-    checkpoints = tf.train.CheckpointManager(tf.train.Checkpoint(model=model, step=step), f"{folder}/{index}", 1)
-    checkpoints.restore_or_initialize()
+def digest(pixels: tf.Tensor) -> str:
+    return hashlib.sha256(pixels.numpy()).hexdigest()
 
-    batches = load_dataset(blob, seed=SEED, shard=(int(index), WORKERS), skip=step)
-    for pixels, digits in batches.take(STEPS - step):
-        loss = model.train_on_batch(pixels, digits)
-        print(step.numpy(), f"{hashlib.sha256(pixels.numpy()).hexdigest()}, loss {loss}", flush=True)
-        if step.assign_add(1) % SAVED_EVERY == 0:
-            checkpoints.save()
-        sys.stdin.readline()  # In step with the driver, which decides when to kill it.
+
+def work(blob: pathlib.Path, done: int, shard: tuple[int, int], driver: Connection) -> None:
+    """Answers each set of weights with the loss and the gradient of this worker's next batch."""
+    for pixels, digits in load_dataset(blob, seed=SEED, epochs=EPOCHS, start=done, shard=shard, even_shards=True):
+        weights = tf.Variable(driver.recv())
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(digits, pixels @ weights))
+        driver.send((digest(pixels), float(loss), tape.gradient(loss, weights).numpy()))
+    driver.recv()
+    driver.send(None)
 
 
 @contextlib.contextmanager
-def worker(blob: pathlib.Path, folder: pathlib.Path, index: int) -> Iterator[subprocess.Popen]:
-    command = [sys.executable, __file__, blob, folder, str(index)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": sys.stderr}
-    with subprocess.Popen(command, text=True, **pipes) as process:
-        try:
-            yield process
-        finally:
+def workers(blob: pathlib.Path, done: int, count: int) -> Iterator[list[Connection]]:
+    """Starts the workers, and kills them at the end, wherever they are."""
+    spawn = multiprocessing.get_context("spawn")
+    pipes = [spawn.Pipe() for _ in range(count)]
+    processes = [spawn.Process(target=work, args=(blob, done, (n, count), pipes[n][1])) for n in range(count)]
+    try:
+        for process, (_, its_end) in zip(processes, pipes, strict=True):
+            process.start()
+            its_end.close()
+        yield [own_end for own_end, _ in pipes]
+    finally:
+        for process in filter(lambda process: process.pid, processes):
             process.kill()
+            process.join()
 
 
-def follow(process: subprocess.Popen, last: int = STEPS - 1) -> Seen:
-    seen: Seen = {}
-    for line in process.stdout:
-        step, report = line.split(" ", 1)
-        seen[int(step)] = report.strip()
-        if int(step) == last:
-            return seen
-        print(file=process.stdin, flush=True)
-    raise SystemExit("A worker failed.")
+def train(blob: pathlib.Path, checkpoint: pathlib.Path, count: int, killed_at: int | None = None) -> list[str]:
+    """Goes on from the checkpoint, and returns the digests of all the batches that the weights have learnt from."""
+    weights, seen = pickle.loads(checkpoint.read_bytes())
+    print(f"{count} workers start with start={len(seen)}.", flush=True)
+    with workers(blob, len(seen), count) as pipes:
+        step = 0
+        while step != killed_at:
+            for pipe in pipes:
+                pipe.send(weights)
+            answers = [pipe.recv() for pipe in pipes]
+            if not any(answers):
+                break
+            digests, losses, gradients = zip(*answers, strict=True)
+            weights, seen, step = weights - np.mean(gradients, axis=0), [*seen, *digests], step + 1
+            if step % SAVED_EVERY == 0:
+                checkpoint.write_bytes(pickle.dumps((weights, seen)))
+                print(f"  A checkpoint after {len(seen)} batches, at a loss of {np.mean(losses):.2f}.", flush=True)
+    return seen
 
 
 def main(folder: pathlib.Path) -> None:
     save_dataset(pipeline(), blob := folder / "digits.zip")
-    with worker(blob, folder / "calm", 0) as first, worker(blob, folder / "calm", 1) as second:
-        expected = [follow(first), follow(second)]
-    for index, seen in enumerate(expected):
-        losses = [float(seen[step].split()[-1]) for step in (0, STEPS - 1)]
-        print(f"Undisturbed, worker {index} took its loss from {losses[0]:.2f} to {losses[1]:.2f} in {STEPS} steps.")
-
-    with worker(blob, folder / "killed", 0) as first:
-        with worker(blob, folder / "killed", 1) as second:
-            before = follow(second, KILLED_AT)
-        print(f"In a second run, worker 1 was killed at step {KILLED_AT}, in its second epoch.", flush=True)
-        with worker(blob, folder / "killed", 1) as second:
-            other, after = follow(first), follow(second)
-    print(f"It resumed from its checkpoint with skip={min(after)}.")
-    if [other, before | after] != expected:
-        raise SystemExit("The two runs differ.")
-    print("Both workers saw the batches of the undisturbed run, and had the same loss at every step.")
+    (checkpoint := folder / "checkpoint").write_bytes(pickle.dumps((np.zeros((64, 10), np.float32), [])))
+    lost = train(blob, checkpoint, count=2, killed_at=KILLED_AT)
+    print(f"The job was killed after {len(lost)} batches, in its second epoch.")
+    seen = train(blob, checkpoint, count=3)
+    if seen != [digest(pixels) for pixels, _ in load_dataset(blob, seed=SEED, epochs=EPOCHS)]:
+        raise SystemExit("The job did not see the batches of an undisturbed run.")
+    print(f"The weights learnt from all {len(seen)} batches of {EPOCHS} epochs, each once and in order.")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        work(*sys.argv[1:])
-    else:
-        with tempfile.TemporaryDirectory() as temporary:
-            main(pathlib.Path(temporary))
+    with tempfile.TemporaryDirectory() as temporary:
+        main(pathlib.Path(temporary))

@@ -43,6 +43,7 @@ class WaysTest(support.TestCase):
 
         self.assertEqual(first(ds.load_dataset(path, **options, skip=2)), expected[2:][:MOST])
         self.assertEqual(first(ds.load_dataset(path, **options, mmap=True), 2 * MOST), expected)
+        self.check_training_options(path, options, expected)
         options["shard"] = 1, 2
         shard = ds.load_dataset(path, **options)
         self.assertEqual(batch_size(shard), batch_size(sender))
@@ -63,6 +64,17 @@ class WaysTest(support.TestCase):
             cohort = first(store.cohort(1, ["a"], seed=3)["a"])
             self.assertLen(cohort, len(expected[:MOST]))
             self.assertEqual(first(store.round(1)["a"]), cohort)
+
+    def check_training_options(self, path, options, expected):
+        """Takes the start of the first pass. If that is all of it, the second pass is checked too."""
+        epochs = 2 if len(expected) < 2 * MOST else 1
+        if epochs == 2:
+            expected = expected + first(ds.load_dataset(path, **options, epochs=range(1, 2)), 2 * MOST)
+        part = ds.load_dataset(path, **options, epochs=epochs, start=2, shard=(1, 2), even_shards=True)
+        self.assertEqual(first(part, len(expected[3::2]) + (epochs == 2)), expected[3::2])
+        share = ds.load_dataset(path, **options, shard=(1, 2), shard_by="source")
+        self.assertEqual((share.element_spec, batch_size(share)), (part.element_spec, batch_size(part)))
+        self.assertNotEmpty(first(share, 1))
 
     def check_round_trip(self, build, sender, copy):
         """Unseeded values cannot be compared, so this builds the pipeline again under a global seed."""

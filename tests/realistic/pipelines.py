@@ -7,6 +7,8 @@ D = tf.data.Dataset
 AUTOTUNE = tf.data.AUTOTUNE
 WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree", "café"]
 PIPELINES = {}
+# The benchmark raises these: how many times as many files, records in each file, and pixels along an image's side.
+FILES, RECORDS, PIXELS = 1, 1, 1
 
 
 def realistic(build):
@@ -15,7 +17,9 @@ def realistic(build):
 
 
 def png(number, channels=3):
-    pixels = np.random.default_rng(number).integers(0, 256, (10 + number % 3, 12, channels), np.uint8)
+    pixels = np.random.default_rng(number).integers(
+        0, 256, ((10 + number % 3) * PIXELS, 12 * PIXELS, channels), np.uint8
+    )
     return tf.io.encode_png(pixels).numpy()
 
 
@@ -24,7 +28,7 @@ def sentence(number):
 
 
 def write_classes(folder, suffix, contents):
-    for number in range(14):
+    for number in range(14 * FILES * PIXELS):
         path = folder / ("cats", "dogs")[number % 2] / f"{number}{suffix}"
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(contents(number))
@@ -32,9 +36,9 @@ def write_classes(folder, suffix, contents):
 
 
 def write_records(folder):
-    for shard in range(3):
+    for shard in range(3 * FILES):
         with tf.io.TFRecordWriter(str(folder / f"train-{shard}.tfrecord")) as writer:
-            for number in range(shard * 5, shard * 5 + 5):
+            for number in range(shard * 5 * PIXELS, (shard + 1) * 5 * PIXELS):
                 example = tf.train.Example()
                 example.features.feature["image"].bytes_list.value.append(png(number))
                 example.features.feature["label"].int64_list.value.append(number % 4)
@@ -42,15 +46,20 @@ def write_records(folder):
     return str(folder / "train-*.tfrecord")
 
 
+def write_copies(folder, name, text):
+    paths = [folder / f"{number}-{name}" for number in range(FILES)]
+    for path in paths:
+        path.write_text(text, "utf-8")
+    return list(map(str, paths))
+
+
 def write_lines(folder, name="corpus.txt", first=0):
-    (folder / name).write_text("".join(sentence(number) + "\n" for number in range(first, first + 24)), "utf-8")
-    return str(folder / name)
+    return write_copies(folder, name, "".join(sentence(number) + "\n" for number in range(first, first + 24)) * RECORDS)
 
 
 def write_table(folder):
-    rows = (f"{20 + n},{n / 7:.3f},{WORDS[n % 5]},{n % 2}\n" for n in range(22))
-    (folder / "table.csv").write_text("age,income,city,label\n" + "".join(rows))
-    return str(folder / "table.csv")
+    rows = (f"{20 + n},{n / 7:.3f},{WORDS[n % 5]},{n % 2}\n" for n in range(22 * RECORDS))
+    return write_copies(folder, "table.csv", "age,income,city,label\n" + "".join(rows))
 
 
 def parse(record):
@@ -101,7 +110,9 @@ def keras_text_folder(folder):
 @realistic
 def keras_audio_folder(folder):
     def wav(number):
-        return tf.audio.encode_wav(np.sin(np.arange(40 + number, dtype=np.float32) * number)[:, None], 8000).numpy()
+        return tf.audio.encode_wav(
+            np.sin(np.arange(40 * RECORDS + number, dtype=np.float32) * number)[:, None], 8000
+        ).numpy()
 
     return tf.keras.utils.audio_dataset_from_directory(write_classes(folder, ".wav", wav), batch_size=3)
 
@@ -156,7 +167,7 @@ def paired_views(_):
 @realistic
 def image_and_mask(folder):
     def branch(kind, channels):
-        paths = [folder / f"{kind}-{number}.png" for number in range(10)]
+        paths = [folder / f"{kind}-{number}.png" for number in range(10 * FILES * PIXELS)]
         for number, path in enumerate(paths):
             path.write_bytes(png(number, channels))
         images = D.from_tensor_slices(list(map(str, paths))).map(

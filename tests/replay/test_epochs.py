@@ -15,7 +15,7 @@ from tests.replay.support import D, batch_size, draw, load, noisy, one_pass, pas
 
 def costly(number):
     """Returns the number, by way of ops that are worth saving."""
-    return tf.strings.to_number(tf.strings.as_string(number), tf.int64)
+    return tf.strings.to_number(tf.strings.strip(tf.strings.as_string(number)), tf.int64)
 
 
 def of_unknown_size(count=11):

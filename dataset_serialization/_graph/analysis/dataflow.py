@@ -12,6 +12,8 @@ from dataset_serialization._graph.ir.program_index import LOOPS, ProgramIndex
 
 
 class Aspect(enum.Enum):
+    """What is followed of a tensor or a dataset."""
+
     VALUE = enum.auto()
     SHAPE = enum.auto()
     ORDER = enum.auto()  # Of a dataset's elements, or of a tensor's rows.
@@ -52,9 +54,11 @@ _DATA_INPUTS = frozenset({"components", "initial_state", "padding_values", "tens
 
 
 class Dataflow:
-    """Args:
-    through_seeds: whether the output of a stateless random op counts as depending on its seed.
-    hides_order: whether a stage gives an order in which its input's leaves no trace.
+    """A backward search through the stages and functions of one pipeline.
+
+    Args:
+        through_seeds: whether the output of a stateless random op counts as depending on its seed.
+        hides_order: whether a stage gives an order in which its input's leaves no trace.
     """
 
     def __init__(
@@ -131,6 +135,7 @@ class Dataflow:
         return [(self._program.bodies[name].results[index], tensor, aspect) for name in self._program.called_by(caller)]
 
     def _sources(self, node: Node, tensor: int | None, aspect: Aspect) -> list[Place]:
+        """Returns the places on which a place depends directly."""
         program = self._program
         if node.op == ARGUMENT:
             callers = program.callers.get(program.owners.get(node, ""), ())
@@ -151,6 +156,7 @@ class Dataflow:
         return self._of_op(source, aspect)
 
     def _of_op(self, node: Node, aspect: Any) -> list[Place]:
+        """Returns what an aspect of a plain op's output depends on."""
         inputs = node.inputs
         if node.op in READING_SHAPES:
             return [(source, None, SHAPE) for source in inputs]
@@ -182,6 +188,7 @@ class Dataflow:
         return places if is_fixed else [*places, (condition.results[0], None, self._choosing(aspect))]
 
     def _argument(self, argument: Node, caller: Node, tensor: int | None, aspect: Aspect) -> list[Place]:
+        """Returns what one caller passes as an argument."""
         if caller.op in LOOPS:
             return self._loop_variable(caller, argument.index, tensor, aspect)
         if passed := self._program.passed_as(argument, caller):
@@ -197,6 +204,7 @@ class Dataflow:
         ]
 
     def _of_dataset(self, stage: Node, aspect: Aspect) -> list[Place]:
+        """Returns what an aspect of a stage as a whole depends on."""
         if aspect is VALUE:
             return [(stage, index, VALUE) for index in range(len(layouts.flat_layout(stage)))]
         if aspect is SHAPE or self._hides_order(stage):
@@ -211,6 +219,7 @@ class Dataflow:
         return places
 
     def _of_elements(self, stage: Node, tensor: int, aspect: Aspect) -> list[Place]:
+        """Returns what one tensor of a stage's elements depends on."""
         layout = layouts.flat_layout(stage)
         if aspect is SHAPE and tensor < len(layout):
             dtype, shape = layout[tensor]

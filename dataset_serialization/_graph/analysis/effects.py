@@ -1,4 +1,4 @@
-"""What a node does besides computing its outputs."""
+"""Says what a node does besides computing its outputs, and so which nodes may run more or less often."""
 
 import os
 import re
@@ -36,6 +36,7 @@ def why_never(definition: protos.NodeDef, library: Library) -> str | None:
 
 
 def _makes_up_handle(definition: protos.NodeDef, library: Library) -> bool:
+    """Whether the node could get a resource's handle from data, and so reach one of the receiver's."""
     known = ops.signature(definition.op)
     if known is None or definition.op in _PASSING_HANDLES:
         return False
@@ -80,6 +81,7 @@ _OPENING_ONCE = stage_table.OPENING_ONCE | stage_table.SHUFFLE | {pseudo_stages.
 
 
 def keeps_state(node: Node) -> bool:
+    """Whether an op's result depends on how often it has run."""
     return node.op in ops.MUTATIONS or (randomness.is_random(node.op) and not node.is_stage)
 
 
@@ -91,11 +93,13 @@ def leaves_traces(node: Node, library: Library) -> bool:
 
 
 class Purity:
-    """Attributes:
-    impure: the nodes whose functions must see every element.
-    with_epochs: the stages that give the next of a fixed series of orders each time that they are opened.
-    reopening: the stages that may open one of those more than once.
-    with_history: the stages that depend on how much of them earlier epochs or passes have read, or that leave traces.
+    """Sorts the nodes of a pipeline by whether anyone could tell that they ran on fewer elements.
+
+    Attributes:
+        impure: the nodes whose functions must see every element.
+        with_epochs: the stages that give the next of a fixed series of orders each time that they are opened.
+        reopening: the stages that may open one of those more than once.
+        with_history: the stages that depend on how much earlier epochs or passes have read, or that leave traces.
     """
 
     def __init__(self, program: ProgramIndex) -> None:

@@ -46,6 +46,7 @@ class PathUse:
 
     @property
     def is_made_absolute(self) -> bool:
+        """Whether one of the package's functions has already made the names absolute."""
         return self.node.inputs[self.position].op.startswith(_OWN_FUNCTIONS)
 
     @functools.cached_property
@@ -70,6 +71,7 @@ def find(pipeline: Pipeline, tracer: Tracer, with_names: bool = True) -> list[Pa
 
 
 def is_memory_cache(node: Node) -> bool:
+    """Whether the node is a `cache` with no file."""
     return node.op in stage_table.CACHE and _is_empty_string(node.inputs[1])
 
 
@@ -118,6 +120,7 @@ class MissingFileError(SerializationError, FileNotFoundError):
 
 
 def missing_file(reader: str, path: str) -> MissingFileError:
+    """Returns the error for a file that cannot be embedded."""
     return MissingFileError(
         f"{reader} reads {path!r}, which is missing or is not a file, so it cannot be embedded. Restore it, or leave "
         "it out of the pipeline."
@@ -125,7 +128,7 @@ def missing_file(reader: str, path: str) -> MissingFileError:
 
 
 def _without_sqlite_uri(name: bytes) -> bytes:
-    """`SqlDataset` also takes a `file:` URI."""
+    """Returns the path in the name of a database, which `SqlDataset` also takes as a `file:` URI."""
     return (
         urllib.parse.unquote_to_bytes(re.sub(path_functions.SQLITE_URI.encode(), rb"\2", name))
         if name.startswith(b"file:")

@@ -1,4 +1,4 @@
-"""Which nodes draw random numbers, and from which seeds."""
+"""Says which nodes draw random numbers, and from which seeds."""
 
 import functools
 

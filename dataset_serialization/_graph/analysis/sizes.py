@@ -1,4 +1,4 @@
-"""The cardinality of stages, worked out from the graph with nothing built."""
+"""Works out from the graph, with nothing built, how many elements a stage has."""
 
 from dataset_serialization._graph.ir import build, integers, pseudo_stages, stage_table
 from dataset_serialization._graph.ir.build import INFINITE, UNKNOWN
@@ -39,6 +39,7 @@ class Sizes:
 
 
 def _size(node: Node, sources: list[int | None]) -> int | None:
+    """Returns a stage's cardinality from those of its inputs, or None if only TensorFlow can tell."""
     op = node.op
     if op == COUNTER or op in stage_table.RANDOM:
         return INFINITE
@@ -88,6 +89,7 @@ def _size_of_batches(node: Node, size: int) -> int | None:
 
 
 def _size_with_count(node: Node, size: int, count: int) -> int | None:
+    """Returns the cardinality of a `repeat`, `take`, `skip` or `shard` over `size` elements."""
     if node.op in _REPEATING:
         if size == 0 or count == 0:
             return 0

@@ -1,4 +1,4 @@
-"""Tensors as the arrays of `_rows`, and back."""
+"""Converts tensors to the arrays of `_rows`, and back."""
 
 import itertools
 from collections.abc import Iterator
@@ -19,6 +19,7 @@ _SMALL_BYTES = 2**16  # So much is copied faster than it is shared.
 
 
 def leaves_of(element_spec: Any) -> tuple[Leaf, ...]:
+    """Returns how each flat tensor of an element is stored in a table."""
     found = []
     for spec in specs.flatten(element_spec):
         if isinstance(spec, tf.RaggedTensorSpec):
@@ -41,17 +42,19 @@ def _shape(spec: Any) -> leaves.Shape:
 
 
 def flat_spec(leaf: Leaf) -> tf.TensorSpec:
+    """Returns the spec of the tensor that stands for a leaf inside tf.data."""
     if leaf.kind in (leaves.DENSE, leaves.ENCODED):
         return tf.TensorSpec(leaf.shape, leaf.dtype)
     return tf.TensorSpec([] if leaf.kind == leaves.DATASET else None, tf.variant)
 
 
 def deferred(array: Array, dtype: tf.DType) -> tensors.Deferred:
+    """Returns the array as a constant's value that becomes a tensor only when that is needed."""
     return tensors.Deferred(array, dtype, to_tensor)
 
 
 def to_array(value: tf.Tensor | tensors.Deferred) -> Array:
-    """Returns a view, except of a tensor of strings."""
+    """Returns a tensor as an array. That is a view, except of a tensor of strings."""
     if isinstance(value, tensors.Deferred):
         return value.array
     if value.dtype != tf.string:
@@ -82,7 +85,7 @@ def _pieces(offsets: np.ndarray) -> list[tuple[int, int]]:
 
 
 def to_tensor(array: Array, dtype: tf.DType) -> tf.Tensor:
-    """Shares the memory of a large array that is aligned, which nothing may change afterwards."""
+    """Returns an array as a tensor. A large aligned one shares its memory, which nothing may change afterwards."""
     if isinstance(array, Strings):
         return _string_tensor(array)
     if array.nbytes < _SMALL_BYTES and not dtype.is_quantized:

@@ -30,6 +30,7 @@ def dataset_positions(stage: Node) -> list[int]:
 
 
 def dataset_inputs(stage: Node) -> list[Node]:
+    """Returns the inputs that the stage iterates."""
     return [stage.inputs[position] for position in dataset_positions(stage)]
 
 
@@ -65,11 +66,13 @@ def rewritten(roots: Sequence[Node], replace: Callable[[Node], Node]) -> list[No
 
 
 def batch_size(stage: Node) -> int | None:
+    """Returns the size of a stage that batches, if it is a constant."""
     size = stage.scalar("batch_size")
     return int(size) if size is not None and size > 0 else None
 
 
 def drops_remainder(stage: Node) -> bool | None:
+    """Returns whether a stage that batches drops a short last batch, or None if that is computed."""
     drops = stage.scalar("drop_remainder") if stage.input("drop_remainder") else False
     return None if drops is None else bool(drops)
 
@@ -80,12 +83,14 @@ def with_input(stage: Node, source: Node) -> Node:
 
 
 def function_attr(name: str) -> protos.AttrValue:
+    """Returns the attribute that names a function."""
     value = protos.AttrValue()
     value.func.name = name
     return value
 
 
 def stage(op: str, inputs: Sequence[Int], flat: Sequence[tf.TensorSpec], **attrs: Any) -> Node:
+    """Returns a stage whose elements are the tensors `flat`. Numbers among the inputs become constants."""
     return make(op, list(map(integers.node_of, inputs)), **variants.structure(flat), **attrs)
 
 
@@ -95,22 +100,27 @@ def after(source: Node, op: str, *inputs: Int, **attrs: Any) -> Node:
 
 
 def numbers(start: Int, stop: Int) -> Node:
+    """Returns a `range` stage."""
     return stage(stage_table.RANGE.op, [start, stop, 1], [NUMBER])
 
 
 def zipped(*sources: Node) -> Node:
+    """Returns a `zip` stage."""
     return stage(stage_table.ZIP.op, sources, [spec for s in sources for spec in layouts.flat_specs(s)], N=len(sources))
 
 
 def skipped(source: Node, count: Int) -> Node:
+    """Returns `source.skip(count)`, or `source` itself if the count is 0."""
     return source if count == 0 else after(source, stage_table.SKIP.op, count)
 
 
 def endless(source: Node) -> Node:
+    """Returns `source.repeat()`."""
     return after(source, stage_table.REPEAT.op, INFINITE)
 
 
 def flags(value: bool, count: Int) -> Node:
+    """Returns a stage that gives one boolean `count` times."""
     shape = make("Pack", [integers.node_of(count)], N=1, T=tf.int64)
     return slices([make("Fill", [shape, constant(value)], T=tf.bool, index_type=tf.int64)], [FLAG])
 
@@ -128,10 +138,12 @@ def batched(source: Node, size: int, drop_remainder: bool = False) -> Node:
 
 
 def rows_of(batches: Node) -> list[tf.TensorSpec]:
+    """Returns the specs of one row of a stage's batches."""
     return [tf.TensorSpec(spec.shape[1:], spec.dtype) for spec in layouts.flat_specs(batches)]
 
 
 def arguments_for(source: Node) -> list[Node]:
+    """Returns new arguments for a function that takes an element of `source`."""
     return [functions.argument(dtype) for dtype, _ in layouts.flat_layout(source)]
 
 
@@ -200,7 +212,7 @@ def holding(source: Node, flat: Sequence[tf.TensorSpec], held: Sequence[tf.Tenso
 
 
 def options_of(root: Node) -> protos.DatasetOptions:
-    """Merges the options as tf.data does: later inputs and later stages win."""
+    """Returns the options of a pipeline, merged as tf.data does: later inputs and later stages win."""
     merged: dict[Node, bytes] = {}
     for node in topological_order([root]):
         parts = [merged[source] for source in dataset_inputs(node)] + [node.attr("serialized_options").s]
@@ -209,6 +221,7 @@ def options_of(root: Node) -> protos.DatasetOptions:
 
 
 def with_options(source: Node, settings: protos.DatasetOptions) -> Node:
+    """Returns `source.with_options(settings)`."""
     return after(source, stage_table.OPTIONS.op, serialized_options=settings.SerializeToString(deterministic=True))
 
 

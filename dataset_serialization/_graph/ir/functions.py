@@ -1,4 +1,4 @@
-"""Making functions out of nodes."""
+"""Makes functions out of nodes, and nodes out of functions."""
 
 import secrets
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ def argument(dtype: int, op: str = ARGUMENT) -> Node:
 
 
 def parse(function: protos.FunctionDef, library: Library) -> graph_defs.Body:
+    """Returns a function as nodes, with arguments that know their types."""
     arguments = [argument(declared.type) for declared in function.signature.input_arg]
     for index, node in enumerate(arguments):
         node.index = index
@@ -45,6 +46,7 @@ def real_effects(roots: Sequence[Node], effects: Sequence[Node], passing: tuple[
 
 
 def output_type(node: Node, library: Library) -> int:
+    """Returns the type of a node's output, as a `DataType` number."""
     if node.op == "Const":
         return node.dtype
     if "output_types" in node.definition.attr and ops.signature(node.op) is None:  # A pseudo-stage.

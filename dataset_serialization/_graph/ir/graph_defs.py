@@ -1,4 +1,4 @@
-"""From TensorFlow's graph and function messages to nodes."""
+"""Converts between nodes and TensorFlow's `GraphDef` and `FunctionDef` messages."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
@@ -30,6 +30,7 @@ class Body:
 
 
 def library_of(graph: protos.GraphDef) -> Library:
+    """Returns the functions of a graph."""
     library = Library({function.signature.name: function for function in graph.library.function})
     if len(library) != len(graph.library.function):
         raise ValueError("two functions have one name")
@@ -37,7 +38,7 @@ def library_of(graph: protos.GraphDef) -> Library:
 
 
 def parse_graph(graph: protos.GraphDef) -> Pipeline:
-    """Takes a graph in the form that `DatasetToGraphV2` writes."""
+    """Returns the pipeline of a graph in the form that `DatasetToGraphV2` writes."""
 
     def resolve(nodes: dict[str, Node], reference: str) -> Node:
         name, _, index = reference.partition(":")
@@ -48,7 +49,7 @@ def parse_graph(graph: protos.GraphDef) -> Pipeline:
 
 
 def parse_function(function: protos.FunctionDef, library: Library, arguments: Sequence[Node] | None = None) -> Body:
-    """Takes a function, with `arguments` in the place of its own."""
+    """Returns a function as nodes, with `arguments` in the place of its own."""
     names = [argument.name for argument in function.signature.input_arg]
     if arguments is None:
         arguments = [Node(ARGUMENT, index=index) for index in range(len(names))]
@@ -70,6 +71,7 @@ def _link(
     resolve: Callable[[dict[str, Node], str], Node],
     arguments: dict[str, Node] | None = None,
 ) -> dict[str, Node]:
+    """Returns a node for each definition, by name, with its inputs found by `resolve`."""
     nodes: dict[str, Node] = {}
     for definition in definitions:
         if definition.name in nodes or " " in definition.op:
@@ -89,6 +91,7 @@ def _output(node: Node, index: int) -> Node:
 
 
 def output_arguments(op: str, library: Library) -> list[protos.OpDef.ArgDef] | None:
+    """Returns the outputs that an op or a function declares, or None if it is unknown."""
     if op in library:
         return library[op].signature.output_arg
     known = ops.signature(op)
@@ -132,7 +135,10 @@ def to_graph(root: Node, library: Library, pass_tensors: PassTensors | None = No
 
 
 def _with_calls_inlined(root: Node, library: Library) -> Node:
-    """`DatasetFromGraph` cannot call a function. The only such calls are to the package's own path functions."""
+    """Returns a copy with each called function's nodes in the place of its call.
+
+    `DatasetFromGraph` cannot call a function. The only such calls are to the package's own path functions.
+    """
     root = copy_nodes(root)
     for node in topological_order([root]):
         if node.op in library:
@@ -161,7 +167,7 @@ def fill_body(
     effects: Sequence[Node],
     library: Library,
 ) -> None:
-    """Takes a function that has only its outputs declared. `effects` run although no result needs them."""
+    """Writes nodes into a function that has only its outputs declared. `effects` run although no result needs them."""
 
     def reference(name: str, node: Node, index: int) -> str:
         if index == 0 and (known := ops.signature(node.op)) and known.first_output:
@@ -196,6 +202,7 @@ class _References(dict[Node, str]):
 def _add_nodes(
     definitions: Any, nodes: list[Node], bound: dict[Node, str], reference: Callable[[str, Node, int], str]
 ) -> _References:
+    """Appends a definition for each node that is not `bound` to a name already, and returns all their names."""
     references = _References(reference)
     references.update(bound)
     names = references.names
@@ -221,6 +228,7 @@ def _add_nodes(
 
 
 def serialize_message(message: Any, what: str) -> bytes:
+    """Returns a message as bytes, or raises `SizeLimitError` past protobuf's limit."""
     try:
         data = message.SerializeToString(deterministic=True)
         if len(data) <= MAX_MESSAGE_BYTES:
@@ -231,6 +239,7 @@ def serialize_message(message: Any, what: str) -> bytes:
 
 
 def too_large_for_protobuf(what: str) -> SizeLimitError:
+    """Returns the error for something that protobuf cannot hold."""
     return SizeLimitError(
         f"{what} takes more than {MAX_MESSAGE_BYTES:,} bytes, which is protobuf's limit, and no option lifts it. "
         "Give large data to from_tensor_slices as dense tensors, or let functions capture it as a tf.Tensor."

@@ -1,4 +1,4 @@
-"""The nodes through which stages get their tables, variables, caches and seeds."""
+"""Finds and renames the handles through which stages get their tables, variables, caches, seeds and functions."""
 
 import hashlib
 import secrets
@@ -86,7 +86,7 @@ def isolate(pipeline: Pipeline) -> None:
 
 
 def _names_of_tokenizers(nodes: list[Node], library: Library) -> dict[Node, bytes]:
-    """TensorFlow never frees a SentencePiece model, so all loads of one pipeline share it.
+    """Returns a name for each SentencePiece model. All loads of one pipeline share it, as TensorFlow never frees one.
 
     Other pipelines must not: a model holds the options of its last call, such as `add_bos`.
     """
@@ -100,6 +100,7 @@ def _names_of_tokenizers(nodes: list[Node], library: Library) -> dict[Node, byte
 
 
 def _isolate_node(definition: protos.NodeDef, names: dict[str, str], token: str) -> None:
+    """Gives one node the new names of its functions and its resource, and no device."""
     definition.device = ""
     definition.op = names.get(definition.op, definition.op)
     attrs = definition.attr

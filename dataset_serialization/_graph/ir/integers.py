@@ -1,4 +1,4 @@
-"""Arithmetic on int64 scalars, done at once where the operands are known and by nodes where they are not."""
+"""Does arithmetic on int64 scalars: at once where the operands are known, and by nodes where they are not."""
 
 import operator
 from collections.abc import Callable
@@ -12,6 +12,7 @@ MAX = 2**63 - 1
 
 
 def node_of(number: Int) -> Node:
+    """Returns a number as a node."""
     return number if isinstance(number, Node) else constant(number, tf.int64)
 
 
@@ -24,6 +25,7 @@ def known(node: Node) -> int | None:
 
 
 def of(node: Node) -> Int:
+    """Returns a node as a number if it is a constant, and otherwise as it is."""
     number = known(node)
     return node if number is None else number
 
@@ -49,6 +51,7 @@ minimum = _binary("Minimum", min)
 
 
 def if_negative(number: Int, then: Int, otherwise: Int) -> Int:
+    """Returns `then` if the number is negative, and else `otherwise`."""
     if isinstance(number, int):
         return then if number < 0 else otherwise
     is_negative = make("Less", [number, node_of(0)], T=tf.int64)

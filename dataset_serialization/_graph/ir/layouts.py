@@ -1,4 +1,4 @@
-"""The flat tensors that a stage declares for its elements."""
+"""Reads the flat tensors that a stage declares for its elements."""
 
 import tensorflow as tf
 
@@ -28,4 +28,5 @@ def flat_layout(stage: Node) -> specs.Layout:
 
 
 def flat_specs(stage: Node) -> list[tf.TensorSpec]:
+    """Returns `flat_layout` as specs."""
     return [tf.TensorSpec(shape, dtype) for dtype, shape in flat_layout(stage)]

@@ -1,4 +1,4 @@
-"""What is known about each op: its effects, and the shape of its signature."""
+"""Looks up what is known about each op: its effects, and the shape of its signature."""
 
 import dataclasses
 import importlib.resources
@@ -69,6 +69,8 @@ class Signature:
 
 
 class _Signatures(dict[str, Signature | None]):
+    """The signatures by op, read from TensorFlow on first use."""
+
     def __missing__(self, op: str) -> Signature | None:
         definition = runtime.op_def(op)
         if definition is None:
@@ -129,7 +131,7 @@ _NO_VALUE = protos.AttrValue()
 
 
 def drop_session_settings(call: protos.NodeDef) -> None:
-    """A call holds its writer's session configuration, with its devices."""
+    """Removes the writer's session configuration, with its devices, from a call."""
     for key in ("config", "config_proto"):
         if key in call.attr:
             del call.attr[key]

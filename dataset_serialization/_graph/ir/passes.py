@@ -32,6 +32,7 @@ def validate(pipeline: Pipeline) -> None:
 
 
 def _problem(node: Node, pipeline: Pipeline) -> str | None:
+    """Returns what is wrong with a node, as words that follow its name; or None."""
     library, known = pipeline.library, ops.signature(node.op)
     if missing := [name for name in library.called_by(node.definition) if name not in library]:
         return f"calls the function {missing[0]}, which the library lacks"

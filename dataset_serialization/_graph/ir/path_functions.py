@@ -39,22 +39,22 @@ def _hashed(path: tf.Tensor) -> tf.Tensor:
 
 
 def in_folder(folder: str) -> protos.FunctionDef:
-    """A function from a path to its embedded copy in `folder`."""
+    """Returns a function from a path to its embedded copy in `folder`."""
     return _with_parameter(_in_folder, os.path.join(folder, ""))
 
 
 def in_assets(subfolder: str) -> protos.FunctionDef:
-    """A function from a path to its embedded copy among the SavedModel's assets."""
+    """Returns a function from a path to its embedded copy among the SavedModel's assets."""
     return _with_parameter(_in_assets, f"/{subfolder}/")
 
 
 def made_absolute(folder: str) -> protos.FunctionDef:
-    """A function that puts `folder` before a relative path."""
+    """Returns a function that puts `folder` before a relative path."""
     return _with_parameter(_made_absolute, os.path.join(folder, ""))
 
 
 def database_made_absolute(folder: str) -> protos.FunctionDef:
-    """The same for the name of a SQLite file, which can be a `file:` URI."""
+    """Returns a function like that of `made_absolute` for a SQLite file, whose name can be a `file:` URI."""
     return _with_parameter(_database_made_absolute, os.path.join(folder, ""))
 
 
@@ -73,12 +73,12 @@ def switched_off(function: protos.FunctionDef) -> protos.FunctionDef:
 
 
 def without_urls() -> protos.FunctionDef:
-    """A function that turns a URL into a path that cannot exist, and that says why."""
+    """Returns a function that turns a URL into a path that cannot exist, and that says why."""
     return copy_function(_traced(_without_urls))
 
 
 def read_only_database() -> protos.FunctionDef:
-    """A function from a path to a SQLite URI that neither changes nor creates the file."""
+    """Returns a function from a path to a SQLite URI that neither changes nor creates the file."""
     return copy_function(_traced(_read_only_database))
 
 
@@ -135,7 +135,7 @@ def _with_parameter(python: Callable[[tf.Tensor], tf.Tensor], text: str) -> prot
 
 
 def parameter_of(function: protos.FunctionDef) -> Any:
-    """The tensor of the first constant that is joined to a string; the writer renames every node."""
+    """Returns the tensor that holds a function's folder. It is found by its use, as the writer renames every node."""
     join = next(definition for definition in function.node_def if definition.op == "StringJoin")
     name = join.input[0].partition(":")[0]
     return next(definition for definition in function.node_def if definition.name == name).attr["value"].tensor

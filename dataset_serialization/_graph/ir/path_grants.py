@@ -100,7 +100,7 @@ def is_own(function: protos.FunctionDef, paths: tuple[str, ...]) -> bool:
 
 
 def _name_for(grant: Grant) -> str:
-    """The name ends in digits, which the writer drops."""
+    """Returns a name for the grant's function that no blob can guess. It ends in digits, which the writer drops."""
     digest = hashlib.blake2b(ascii(grant).encode(), key=_SECRET, digest_size=8).digest()
     return f"{CONFINED_PATH}_{int.from_bytes(digest, 'big')}"
 
@@ -152,6 +152,7 @@ def _judged(path: tf.Tensor, grant: Grant) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def _is_inside(path: tf.Tensor, grant: Grant) -> tf.Tensor:
+    """Returns whether a resolved path lies in one of the granted folders."""
     folders = [folder.rstrip("/") for folder in grant.paths]
     if grant.kind in (Kind.PATTERN, Kind.PREFIX):
         spellings = ((escaped(folder), glob.escape(folder.replace("\\", "\\\\"))) for folder in folders)

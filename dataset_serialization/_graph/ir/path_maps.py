@@ -48,7 +48,10 @@ def _tidy(folder: str) -> str:
 
 
 def _mapped(path: tf.Tensor, rules: Rules) -> tf.Tensor:
-    """A path that no rule matches keeps its spelling."""
+    """Returns the path under its new folder.
+
+    A path that no rule matches keeps its spelling.
+    """
     folder = tf.strings.join([path, "/"])
     tidied = tf.strings.regex_replace(tf.strings.regex_replace(folder, r"/(?:\.?/)+", "/"), f"/{_DETOUR}+", "/")
     folder = tf.where(tf.strings.substr(path, 0, 1) == "/", tidied, folder)
@@ -62,10 +65,12 @@ def _mapped(path: tf.Tensor, rules: Rules) -> tf.Tensor:
 
 
 def apply(rules: Rules, paths: Sequence[bytes]) -> list[bytes]:
+    """Returns the paths as the pipeline would map them."""
     return tensors.strings(_mapped(tf.constant(paths, tf.string), rules)) if rules and paths else list(paths)
 
 
 def function(rules: Rules) -> protos.FunctionDef:
+    """Returns the function that maps a path as the pipeline runs."""
     return copy_function(_traced(rules))
 
 
@@ -78,4 +83,5 @@ def _traced(rules: Rules) -> protos.FunctionDef:
 
 
 def rules_of(function: protos.FunctionDef) -> Rules:
+    """Returns the rules that such a function applies."""
     return tuple((str(old), str(new)) for old, new in json.loads(function.attr[_RULES_ATTR].s))

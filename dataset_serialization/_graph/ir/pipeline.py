@@ -19,6 +19,8 @@ OPAQUE = "opaque dataset"  # A dataset that TensorFlow cannot write as a graph.
 
 
 class Origin(enum.Enum):
+    """Where the table or the variable in a constant came from."""
+
     GRAPH_COPY = enum.auto()  # `DatasetToGraphV2` copied it, once for each use.
     RESTORED = enum.auto()  # The reader made it, so only its own dataset can change it.
 
@@ -62,7 +64,7 @@ class Node:
         return f"<Node {self.op}, with {len(self.inputs)} inputs>"
 
     def become(self, other: "Node") -> None:
-        """Takes the place of `other`'s contents, so that every consumer of this node sees them."""
+        """Turns this node into a copy of `other`, so that every consumer of this node sees that."""
         for name in self.__slots__:
             setattr(self, name, getattr(other, name))
         self.inputs = list(other.inputs)
@@ -84,6 +86,7 @@ class Node:
 
     @property
     def is_stage(self) -> bool:
+        """Whether the node is one of TensorFlow's stages, which give a dataset."""
         known = ops.signature(self.op)
         return known.is_stage if known else self.op == OPAQUE
 
@@ -95,13 +98,16 @@ class Node:
         return self.attr("value").tensor.dtype if self.value is None else self.value.dtype.as_datatype_enum
 
     def attr(self, name: str) -> protos.AttrValue:
+        """Returns an attribute, or its default."""
         return ops.attr(self.definition, name)
 
     def input(self, name: str) -> "Node | None":
+        """Returns the input with this name in the op's signature, or None if the op has none."""
         positions = ops.input_positions(self.definition, name)
         return self.inputs[positions[0]] if positions else None
 
     def set_input(self, name: str, node: "Node") -> None:
+        """Replaces the input with this name in the op's signature."""
         self.inputs[ops.input_positions(self.definition, name)[0]] = node
 
     def tensor(self) -> tf.Tensor:
@@ -125,6 +131,7 @@ _NO_ATTRIBUTES = protos.NodeDef()
 
 
 def constant(value: Any, dtype: tf.DType | None = None) -> Node:
+    """Returns a `Const` node. It shares an eager tensor, and does not copy it."""
     tensor = value if runtime.is_eager(value) else tf.convert_to_tensor(value, dtype)
     if (tensor.dtype is tf.int64 or tensor.dtype is tf.bool) and tensor.ndim == 0:
         return Node("Const", definition=_scalar_definition(tensor.numpy().item()))
@@ -133,13 +140,17 @@ def constant(value: Any, dtype: tf.DType | None = None) -> Node:
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _scalar_definition(number: int) -> protos.NodeDef:
-    """Most inputs of most stages are such counts and flags."""
+    """Returns the definition of a constant number or flag, made only once.
+
+    Most inputs of most stages are such counts and flags.
+    """
     tensor = tf.make_tensor_proto(number, tf.bool if isinstance(number, bool) else tf.int64)
     attrs = {"dtype": protos.AttrValue(type=tensor.dtype), "value": protos.AttrValue(tensor=tensor)}
     return protos.NodeDef(op="Const", attr=attrs)
 
 
 def make(op: str, inputs: Sequence[Node] = (), **attrs: Any) -> Node:
+    """Returns a node of an op, with attributes as `set_attr` takes them."""
     definition = protos.NodeDef(op=op)
     for name, value in attrs.items():
         set_attr(definition.attr[name], value)
@@ -147,7 +158,7 @@ def make(op: str, inputs: Sequence[Node] = (), **attrs: Any) -> Node:
 
 
 def set_attr(attr: protos.AttrValue, value: Any) -> None:
-    """Takes a scalar, a dtype, a shape, a list of dtypes or of shapes, or an `AttrValue`."""
+    """Sets an attribute to a scalar, a dtype, a shape, a list of dtypes or of shapes, or an `AttrValue`."""
     if isinstance(value, bool):
         attr.b = value
     elif isinstance(value, int):
@@ -169,6 +180,7 @@ def set_attr(attr: protos.AttrValue, value: Any) -> None:
 
 
 def fill_shape(proto: Any, shape: tf.TensorShape) -> None:
+    """Writes a shape into its message."""
     proto.unknown_rank = shape.rank is None
     for size in shape.as_list() if shape.rank else ():
         proto.dim.add(size=-1 if size is None else size)
@@ -200,11 +212,12 @@ def topological_order(roots: Iterable[Node], stop: Callable[[Node], bool] | None
 
 
 def copy_nodes(root: Node) -> Node:
+    """Returns a copy of the graph behind a node. The copies share their definitions and tensors with the originals."""
     return copies_of(topological_order([root]), {})[root]
 
 
 def copies_of(nodes: Iterable[Node], replaced: dict[Node, Node]) -> dict[Node, Node]:
-    """Takes nodes with their inputs first, and returns each one's copy. `replaced` has those of any other inputs."""
+    """Returns a copy of each of the nodes, which come after their inputs. `replaced` has those of any other inputs."""
     twins = dict(replaced)
     for node in nodes:
         twin = twins[node] = node.copy()
@@ -227,6 +240,7 @@ class Library(dict[str, protos.FunctionDef]):
     """Functions by name."""
 
     def called_by(self, definition: protos.NodeDef) -> list[str]:
+        """Returns the names of the functions that a node calls directly."""
         op = definition.op
         if op in self:
             return [op]
@@ -275,6 +289,7 @@ class Library(dict[str, protos.FunctionDef]):
 
 
 def copy_function(function: protos.FunctionDef) -> protos.FunctionDef:
+    """Returns a copy of a function that can be changed."""
     twin = protos.FunctionDef()
     twin.CopyFrom(function)
     return twin

@@ -37,10 +37,12 @@ class Positions(NamedTuple):
     period: int
 
     def shifted(self, offset: Int) -> "Positions":
+        """Returns the same choice among elements that have `offset` others before them."""
         start = integers.maximum(integers.add(self.start, offset), 0)
         return self._replace(start=start, origin=integers.add(self.origin, offset))
 
     def scaled(self, factor: int) -> "Positions":
+        """Returns the same choice among the rows of batches of `factor`."""
         start, origin = integers.multiply(self.start, factor), integers.multiply(self.origin, factor)
         return Positions(start, origin, self.width * factor, self.period * factor)
 
@@ -130,6 +132,7 @@ def selected(source: Node, positions: Positions, can_skip: bool) -> Node:
 
 
 def positions_of(select: Node) -> Positions:
+    """Returns the positions that a `SELECT` chooses."""
     start, origin = map(integers.of, select.inputs[1:])
     return Positions(start, origin, select.attr("width").i, select.attr("period").i)
 
@@ -159,4 +162,5 @@ def cut(source: Node, workers: int, index: int) -> Node:
 
 
 def is_cut(node: Node) -> bool:
+    """Whether `cut` made the node."""
     return node.attr("_is_cut").b

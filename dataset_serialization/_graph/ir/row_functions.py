@@ -26,6 +26,8 @@ class Values(Protocol):
 
 
 class TensorValues:
+    """The `Values` of an array in memory."""
+
     def __init__(self, tensor: tf.Tensor) -> None:
         self._tensor = tensor
 
@@ -69,7 +71,10 @@ class RowReader:
     def element(
         self, leaves: Sequence[Leaf], layout: Sequence[Any], row: tf.Tensor, split: bool = False
     ) -> list[tf.Tensor]:
-        """With `split`, a ragged or sparse leaf is one variant for each of its rows, as `unbatch` takes it."""
+        """Returns the flat tensors of one row.
+
+        With `split`, a ragged or sparse leaf is one variant for each of its rows, as `unbatch` takes it.
+        """
         nodes = iter(layout)
         return [self._leaf(leaf, [next(nodes) for _ in leaf_kinds.fields([leaf])], row, split) for leaf in leaves]
 
@@ -110,6 +115,8 @@ class RowReader:
         )
 
     def _dataset(self, leaf: Leaf, node: Any, row: tf.Tensor) -> tf.Tensor:
+        """Returns a nested dataset, as a stage over its own rows of the inner table."""
+
         def recorded_row(inner: tf.Tensor) -> list[tf.Tensor]:
             return self.element(leaf.parts, node["columns"], inner)
 

@@ -49,6 +49,7 @@ class RowSource:
 
     @classmethod
     def of_table(cls, leaves: Sequence[Leaf], table: Table, batches: Batches | None = None) -> "RowSource":
+        """Returns a table's arrays as constants."""
         layout, held = tables.describe(table)
         fields = row_functions.fields_by_array(leaves, layout)
         values = [arrays.deferred(array, tf.as_dtype(fields[index].dtype)) for index, array in enumerate(held)]
@@ -81,6 +82,7 @@ class RowSource:
 
     @property
     def is_stacked(self) -> bool:
+        """Whether every column is one dense array with a row for each element."""
         is_dense = all(leaf.kind == leaf_kinds.DENSE for leaf in self.leaves)
         return is_dense and not any("offsets" in node for node in self.layout)
 
@@ -102,6 +104,7 @@ class RowSource:
         return tables.renumbered(self.layout, lambda index: positions[self.constants[index]])
 
     def table(self) -> Table:
+        """Returns the constants as a table."""
         held = [arrays.to_array(node.constant_value()) for node in self.constants]
         return tables.assemble(self.leaves, self.count, self.layout, held)
 
@@ -125,16 +128,19 @@ class RowSource:
 
 
 def without_options(stage: Node) -> Node:
+    """Returns the stage before any `with_options` at the end."""
     while stage.op in stage_table.OPTIONS and not stage.controls:
         stage = stage.inputs[0]
     return stage
 
 
 def has_batches(node: Node) -> bool:
+    """Whether the node reads recorded rows that a `batch` made."""
     return node.op in stage_table.MAP and _BATCHES_ATTR in node.definition.attr
 
 
 def batches_of(stage: Node) -> Batches | None:
+    """Returns the sizes of the recorded batches that a stage reads, if they are known."""
     size, *short = stage.attr(_BATCHES_ATTR).list.i or [0]
     return Batches(size, tuple(short)) if size else None
 
@@ -162,12 +168,14 @@ _ARRAY_TYPES = frozenset({ops.STRING, *(dtype.as_datatype_enum for dtype in tens
 
 
 def is_every_number(stage: Node, count: int) -> bool:
+    """Whether the stage is `range(count)`."""
     return stage.op in stage_table.RANGE and [stage.scalar(name) for name in ("start", "stop", "step")] == [0, count, 1]
 
 
 def map_stage(
     source: Node, function: str, captured: Sequence[Node], types: list[tf.DType], flat: Sequence[tf.TensorSpec]
 ) -> Node:
+    """Returns a `map` that runs its function in the consumer's thread."""
     stage = make(
         stage_table.MAP.op,
         [source, *captured],
@@ -181,7 +189,7 @@ def map_stage(
 
 
 def add_functions(library: Library, traced: Library) -> str:
-    """Takes what `row_functions.trace` returned, and returns the name of the function."""
+    """Adds the functions that `row_functions.trace` returned to a library, and returns the name of the first."""
     library.update({name: copy_function(function) for name, function in traced.items()})
     return next(iter(traced))
 

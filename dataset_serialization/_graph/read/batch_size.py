@@ -60,6 +60,7 @@ def _is_in_shapes(root: Node) -> bool:
 
 
 def _shown_by(root: Node) -> _Batches | None:
+    """Returns the batches that `compute_batch_size` would find behind a stage, or None."""
     sizes = Sizes()
     shown: dict[Node, _Batches | None] = {}
 

@@ -1,4 +1,4 @@
-"""From an audited `Pipeline` to a dataset."""
+"""Builds the dataset of an audited `Pipeline`."""
 
 import dataclasses
 from typing import NamedTuple
@@ -29,6 +29,7 @@ def bind(pipeline: Pipeline, guarded: Pipeline) -> tf.data.Dataset:
 
 
 def _bind_eagerly(pipeline: Pipeline, guarded: Pipeline) -> tf.data.Dataset:
+    """Builds the dataset in this process, and notes in `pipeline` the state that it now has."""
     with runtime.on_host():
         guarded = _keeping_alive(guarded)
         created = [(node, tf.resource) for node in _created_resources(guarded)]
@@ -129,6 +130,7 @@ def _keeping_alive(pipeline: Pipeline) -> Pipeline:
 
 
 def _bind_in_graph(pipeline: Pipeline, guarded: Pipeline) -> tf.data.Dataset:
+    """Builds the dataset as a node of a `tf.compat.v1` graph."""
     with runtime.on_host():
         if guarded.loaded_with:
             root = checkpoints.tied_to(guarded.loaded_with, guarded.root, guarded.library)

@@ -7,8 +7,6 @@ A stage that draws anew takes its seeds for each iterator from a Philox generato
 Where a pass depends on the earlier ones in another way, each `iter()` builds the pipeline afresh and runs those first.
 """
 
-import collections
-
 import tensorflow as tf
 
 from dataset_serialization._graph.analysis import effects, randomness

@@ -27,6 +27,7 @@ def lowered(roots: Sequence[Node], library: Library) -> list[Node]:
 
 
 def lowered_pipeline(pipeline: Pipeline) -> Pipeline:
+    """Returns the pipeline without pseudo-stages."""
     [root] = lowered([pipeline.root], pipeline.library)
     return pipeline if root is pipeline.root else dataclasses.replace(pipeline, root=root)
 
@@ -39,6 +40,7 @@ def _lower_pass(node: Node, library: Library) -> Node:
 
 
 def _lower_epochs(node: Node, library: Library) -> Node:
+    """Returns a `flat_map` over the numbers of the epochs."""
     body, count, epoch, first = node.inputs
     numbers = build.numbers(first, integers.if_negative(integers.of(count), integers.MAX, count))
     if not node.attr("ends_if_empty").b:
@@ -72,7 +74,10 @@ def _always(value: bool) -> Node:
 
 
 def _lower_counted(node: Node, library: Library) -> Node:
-    """`repeat()` of an empty stage of unknown size is empty, but counts as endless. `take` then sets any size."""
+    """Returns the input with a known cardinality.
+
+    `repeat()` of an empty stage of unknown size is empty, but counts as endless. `take` then sets any size.
+    """
     source, count = node.inputs[0], integers.of(node.inputs[1])
     flat = layouts.flat_specs(node)
     batch_size = node.attr("batch_size").i

@@ -1,4 +1,4 @@
-"""Fits a graph from another version of TensorFlow to this one."""
+"""Fits a pipeline to this process: to its TensorFlow, its libraries, and the Python functions of a pickle."""
 
 import importlib
 import sys
@@ -66,7 +66,10 @@ def importing_libraries(load: Callable[[], _Result]) -> _Result:
 
 
 def connect(pipeline: Pipeline, functions: Sequence[Any]) -> None:
-    """The functions live for as long as the dataset, or any dataset or iterator that is made from it."""
+    """Points the stages at the Python functions that came with a pickle.
+
+    The functions live for as long as the dataset, or any dataset or iterator that is made from it.
+    """
     tokens = list(map(callbacks.register, functions))
     for definition in pipeline.library.inside(pipeline.nodes()):
         if definition.op in ops.PYTHON:

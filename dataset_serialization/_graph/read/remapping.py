@@ -1,4 +1,8 @@
-"""Points the ops that open files at the folders of the reader's `path_map`. The elements keep their paths."""
+"""Points the ops that open files at the folders of the reader's `path_map`. The elements keep their paths.
+
+before:  ReadFile(path)
+after:   ReadFile(mapped_path(path))
+"""
 
 import os
 
@@ -11,6 +15,7 @@ from dataset_serialization._graph.ir.pipeline import Pipeline, make
 
 
 def apply(pipeline: Pipeline, rules: path_maps.Rules) -> None:
+    """Applies the rules to every op that opens or lists files, in place."""
     library = pipeline.library
     uses = [use for use in file_names.find(pipeline, Tracer(pipeline)) if not use.embedded]
     opening = [use for use in uses if use.node.op not in file_names.LISTINGS]

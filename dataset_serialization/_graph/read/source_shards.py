@@ -72,6 +72,7 @@ class _Cutter:
         self._by_position = program.with_callers(counting | plan.kept)
 
     def share_of(self, node: Node) -> _Steps:
+        """Returns the worker's share of a stage. A stage that two branches read is cut once."""
         if node not in self._shares:
             self._shares[node] = (yield self._passing(node)) if self._may_pass(node) else self._cut_after(node)
         return self._shares[node]

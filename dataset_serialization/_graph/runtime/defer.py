@@ -9,7 +9,6 @@ shuffle holds only numbers. `maps_last` defers costly maps before `shard` or `sk
 is wanted.
 """
 
-import collections
 import dataclasses
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
@@ -71,6 +70,7 @@ class RowsLast:
         mapped_arrays.gather_without_copying(order, self.library)
 
     def _new(self, node: Node) -> Node:
+        """Returns the node that gives the same as `node`, over the new inputs."""
         copy = node.copy()
         copy.inputs = [self.nodes[source] for source in node.inputs]
         copy.controls = [self.nodes[source] for source in node.controls]
@@ -132,6 +132,7 @@ class _Deferred:
     steps: tuple[Node, ...] = ()
 
     def finished(self) -> Node:
+        """Returns the stream with every step applied."""
         stage = self.stream
         for step in self.steps:
             stage = build.with_input(step, stage)
@@ -143,9 +144,7 @@ _Steps = Generator[Any, Any, _Deferred]
 
 def maps_last(program: ProgramIndex, stage: Node) -> Node:
     """Returns a stage with the same elements, whose costly maps follow the stages at which a selection would stop."""
-    mover = _MapMover(program, stage)
-    moved = recurse(mover.deferred(stage, is_blocked=False)).finished()
-    return pseudo_stages.counted(moved, cardinality_of(stage), reads_to_end=True) if mover.has_hidden_size else moved
+    return recurse(_MapMover(program, stage).deferred(stage, is_blocked=False)).stream
 
 
 def makes_one_batch(stage: Node) -> bool:
@@ -163,7 +162,7 @@ class _MapMover:
         self._program, self._library = program, program.library
         self._purity, self._sizes = Purity(program), Sizes()
         self._costly: set[Node] = set()
-        self.has_hidden_size = False
+        self._has_hidden_size = False  # The step that `_batches` makes is a `flat_map`, whose size is unknown.
         # A parallel map reads ahead. After a `repeat` it could start an epoch, and so change the order of later passes.
         scoped = pseudo_stages.in_scope(program.top_level)
         lasting = {node for node in program.top_level if node not in scoped and randomness.has_epochs(node)}
@@ -172,12 +171,24 @@ class _MapMover:
     def deferred(self, node: Node, is_blocked: bool) -> _Steps:
         """Returns the stage with its maps pending if `is_blocked`, which says that a selection stops at a later one."""
         result = yield self._with_maps_pending(node, is_blocked)
-        return result if is_blocked else _Deferred(result.finished())
+        if is_blocked:
+            return result
+        stage = result.finished()
+        sizes = self._sizes.reported(stage), self._sizes.reported(node)
+        if self._has_hidden_size and stage is not node and (None in sizes or sizes[0] != sizes[1]):
+            stage = pseudo_stages.counted(stage, cardinality_of(node), reads_to_end=True)
+        return _Deferred(stage)
 
     def _with_maps_pending(self, node: Node, is_blocked: bool) -> _Steps:
+        """Returns the stage as a stream and the maps that can wait."""
         sources = build.dataset_inputs(node)
         is_declared = all(pseudo_stages.is_stage(one) and layouts.flat_layout(one) for one in (node, *sources))
-        if node.controls or self._program.uses[node] > 1 or node in self._purity.impure or not (sources and is_declared):
+        if (
+            node.controls
+            or self._program.uses[node] > 1
+            or node in self._purity.impure
+            or not (sources and is_declared)
+        ):
             return _Deferred(node)
         if self._is_movable_map(node) or node.op in stage_table.PREFETCH:
             before = yield self.deferred(sources[0], is_blocked)
@@ -236,7 +247,7 @@ class _MapMover:
         batch = build.arguments_for(stream)
         inner = _Deferred(build.slices(batch, flat), (*map(self._in_parallel, rows.steps), node)).finished()
         step = build.flat_map(stream, batch, inner, "finish_batch", self._library)
-        step.definition.attr[_ONE_BATCH_ATTR].b = self.has_hidden_size = True
+        step.definition.attr[_ONE_BATCH_ATTR].b = self._has_hidden_size = True
         self._costly.add(step)
         return _Deferred(stream, (step,))
 

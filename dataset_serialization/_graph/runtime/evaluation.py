@@ -1,4 +1,4 @@
-"""Evaluating nodes in this process."""
+"""Runs nodes in this process."""
 
 import functools
 import secrets
@@ -20,7 +20,10 @@ _arguments_lock = threading.RLock()
 
 @functools.cache
 def _builder(takes_tensors: bool) -> Any:
-    """`DatasetFromGraph` in a function. Called eagerly it has no cached kernel, and takes several times as long."""
+    """Returns `DatasetFromGraph` in a function.
+
+    Called eagerly it has no cached kernel, and takes several times as long.
+    """
 
     def build(graph: tf.Tensor, contents: tf.Tensor | None = None) -> tf.Tensor:
         if contents is None:
@@ -73,7 +76,7 @@ def _is_plain_slices(node: Node) -> bool:
 
 
 def _plain_slices(stage: Node) -> tf.Tensor:
-    """Most clients of a store are this one op, and a graph around it takes several times as long."""
+    """Builds a `from_tensor_slices` directly. Most clients are only that, and a graph takes several times as long."""
     return tf.raw_ops.TensorSliceDataset(
         components=[source.tensor() for source in stage.inputs],
         output_shapes=[tf.TensorShape(shape) for shape in stage.attr("output_shapes").list.shape],
@@ -85,6 +88,7 @@ def _plain_slices(stage: Node) -> tf.Tensor:
 
 @functools.lru_cache(maxsize=64)
 def _reading_arguments(types: tuple[tf.DType, ...]) -> bytes:
+    """Returns the nodes through which a graph reads the tensors that are passed to it."""
     steps = {
         "arguments_variable": make(
             "VarHandleOp", dtype=tf.variant, shape=tf.TensorShape([]), shared_name=_ARGUMENTS_VARIABLE
@@ -102,4 +106,5 @@ def _reading_arguments(types: tuple[tf.DType, ...]) -> bytes:
 
 
 def variant_of(stage: Node, library: Library) -> tf.Tensor:
+    """Returns the stage as a dataset's variant tensor."""
     return evaluate(stage, library)[0]

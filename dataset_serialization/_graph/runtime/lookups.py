@@ -1,4 +1,4 @@
-"""The stages that turn row numbers into elements, where the rows are mapped or are a sender's batches."""
+"""Builds the stages that turn row numbers into elements, where the rows are mapped or are a sender's batches."""
 
 import dataclasses
 import functools
@@ -46,11 +46,12 @@ class Lookup:
 
     @property
     def hides_batch_size(self) -> bool:
-        """A short batch is rebuilt by ending a `batch` stage there, so its place in the order has to be known."""
+        """Whether recorded batches in this order cannot show their size. A short one needs a known place for that."""
         batches = self.source.batches
         return bool(batches and batches.short) and not row_sources.is_every_number(self.numbers, self.source.count)
 
     def stage(self, library: Library, one_by_one: bool = False) -> Node:
+        """Returns a stage that gives the rows. With `one_by_one`, it can be read by index."""
         source = self.source
         if source.batches and not self.hides_batch_size:
             return self._counted(self._batched_again(library))
@@ -75,7 +76,7 @@ class Lookup:
         return _as_scan(read, library) if _crosses_epochs(self.numbers) else read
 
     def _counted(self, stage: Node) -> Node:
-        """`unbatch` loses the cardinality."""
+        """Gives the stage the cardinality of the numbers, which `unbatch` loses."""
         pseudo = [node for node in _chain(self.numbers) if not node.is_stage]
         if pseudo and not pseudo[-1].attr("sets_cardinality").b:  # Then a later stage sets it.
             return stage
@@ -85,6 +86,7 @@ class Lookup:
     def _read(
         self, numbers: Node, library: Library, flat: list[tf.TensorSpec], in_blocks: bool = False, split: bool = False
     ) -> Node:
+        """Returns a `map` from row numbers, or from vectors of them, to their rows."""
         constants = self.source.constants
         accesses = tuple(map(Access.to, constants))
         traced = _function(self.source.leaves, json.dumps(self.source.layout), accesses, in_blocks, split)
@@ -98,7 +100,7 @@ class Lookup:
         return row_sources.map_stage(numbers, next(iter(traced)), captured, types, flat)
 
     def _batched_again(self, library: Library) -> Node:
-        """`compute_batch_size` finds a size only where a `batch` really makes the elements."""
+        """Returns recorded batches from a real `batch` stage, as `compute_batch_size` finds a size only there."""
         assert self.source.batches is not None
         size, short = self.source.batches.size, self.source.batches.short
         cuts = sorted({0, *(row + 1 for row in short), self.source.count})
@@ -177,7 +179,7 @@ def _crosses_epochs(numbers: Node) -> bool:
 
 
 def _as_scan(stage: Node, library: Library) -> Node:
-    """Takes a map. tf.data may run that in parallel, and so ahead of its consumer, but never a scan."""
+    """Returns a `map` as a `scan`. tf.data may run a `map` in parallel, and so ahead of its consumer."""
     function = copy_function(library[stage.attr("f").func.name])
     signature, state = function.signature, NUMBER.dtype
     signature.name += "_in_turn"
@@ -220,7 +222,7 @@ def _one_of_batch(leaf: Leaf) -> tf.TensorSpec:
 
 
 def _concatenated(parts: Sequence[Node], flat: Sequence[tf.TensorSpec]) -> Node:
-    """Balanced, as TensorFlow recurses through the stages."""
+    """Returns the stages one after another, as a balanced tree, since TensorFlow recurses through them."""
     if len(parts) == 1:
         return parts[0]
     halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]

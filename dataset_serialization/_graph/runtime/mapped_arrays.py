@@ -1,4 +1,4 @@
-"""Arrays that lie in a mapped file, as functions read them.
+"""Lets functions read the arrays that lie in a mapped file: rows, captured tensors and the values of variables.
 
 tf.data copies a dataset's tensors when it makes the first iterator, but not what a variable holds. So each array is
 the value of a variable that nothing changes.
@@ -26,6 +26,7 @@ _DAMAGED = "The rows are damaged: an offset or a shape does not fit the values. 
 
 
 def is_mapped(node: Node) -> bool:
+    """Whether the node is a constant that functions can read straight from a mapped file."""
     if type(node.value) is not tensors.Deferred:
         return False
     array = node.value.array
@@ -44,7 +45,10 @@ def _in_whole_blocks(size: int) -> int:
 
 
 def is_held_as_bytes(dtype: tf.DType) -> bool:
-    """No op views bytes as booleans, and variables lack kernels for some quantized types."""
+    """Whether arrays of this type are read as bytes.
+
+    No op views bytes as booleans, and quantized types lack kernels.
+    """
     return dtype == tf.bool or dtype.is_quantized
 
 
@@ -87,7 +91,7 @@ def add_reader(library: Library, dtype: int) -> str:
 
 
 def hide_reads(library: Library) -> None:
-    """Takes functions whose only variables are mapped arrays."""
+    """Makes functions whose only variables are mapped arrays read those in a way that a checkpoint accepts."""
     for function in list(library.values()):
         for definition in function.node_def:
             if definition.op == "ReadVariableOp":
@@ -96,6 +100,7 @@ def hide_reads(library: Library) -> None:
 
 
 def require(condition: Callable[[], tf.Tensor], tensor: tf.Tensor) -> tf.Tensor:
+    """Returns the tensor once the condition has been checked."""
     with tf.control_dependencies([tf.raw_ops.Assert(condition=condition(), data=[_DAMAGED])]):
         return tf.identity(tensor)
 
@@ -132,6 +137,8 @@ class Access:
 
 
 class _Numbers:
+    """The `Values` of a mapped array of numbers."""
+
     def __init__(self, dtype: tf.DType, variable: tf.Tensor) -> None:
         self._dtype, self._variable, self._as_bytes = dtype, variable, is_held_as_bytes(dtype)
 
@@ -172,7 +179,7 @@ class _Strings:
         return self._cut(tf.reshape(self._offsets.slice(start, stop + 1), [1, -1]))
 
     def _cut(self, offsets: tf.Tensor) -> tf.Tensor:
-        """Takes a matrix, each row of which has the offsets of a run of strings. Returns them all as a vector."""
+        """Returns as one vector the strings of a matrix of offsets, each row of which has those of a run of strings."""
         size, longest = tf.unstack(self._bounds)
         starts = offsets[:, :-1]
         lengths = offsets[:, 1:] - starts
@@ -256,7 +263,7 @@ def _reading(name: str, from_the_end: list[int], library: Library) -> str:
 
 
 def gather_without_copying(nodes: list[Node], library: Library) -> None:
-    """`ResourceGather` first copies a variable that does not own its memory. A read and a plain gather do not."""
+    """Replaces each `ResourceGather` with a read and a plain gather. It would copy a mapped variable first."""
     if not any(node.op == "AssignVariableOp" and mapped_arrays.is_mapped(node.inputs[1]) for node in nodes):
         return
     if any(op.startswith(("ResourceScatter", "ResourceSparse")) for op in library.op_names(nodes)):

@@ -145,6 +145,7 @@ def inner_key(key: Int) -> Node:
 
 
 def first_key_of_loop(key: Int) -> Node:
+    """Returns the key of a loop's first iteration. Each later one has the next number."""
     return mix(key, _LOOP_SALT)
 
 
@@ -177,6 +178,7 @@ def salt_of_unseeded(serial: int) -> int:
 
 
 def salt_of_seeded_op(seeds: tuple[int | None, int | None]) -> int:
+    """Returns the salt of an op with these seeds, which its twins share."""
     return salt(seeds)
 
 
@@ -266,6 +268,7 @@ class EpochSizes:
 
 
 def _size(stage: Node, sources: Sequence[int | None]) -> int | None:
+    """Returns a stage's cardinality from those of its inputs, or None if these rules do not cover it."""
     op, sizes = stage.op, [size for size in sources if size is not None]
     if op in _ENDLESS or op in _NEVER_SIZED:
         return _INFINITE if op in _ENDLESS else _UNKNOWN
@@ -303,6 +306,7 @@ def _size_of_batches(stage: Node, size: int) -> int | None:
 
 
 def _size_by_count(stage: Node, size: int) -> int | None:
+    """Returns the cardinality of a `repeat`, `take`, `skip` or `shard` over `size` elements."""
     op = stage.op
     argument = stage.input("num_shards") if op == "ShardDataset" else stage.input("count")
     if argument is None or (count := integers.known(argument)) is None:

@@ -56,7 +56,7 @@ class Plan:
         return [*drawn, *shared_draws.permutations_that_are_cut(self._program, cut, keys.EpochSizes().of)]
 
     def _hides_order(self, stage: Node) -> bool:
-        """A `take` after a reshuffle or an endless `repeat` bounds a run, and splits nothing."""
+        """Whether a `take` after the stage only bounds a run, as after a reshuffle or an endless `repeat`."""
         if stage.op in stage_table.REPEAT:
             return stage.scalar("count") == build.INFINITE
         return stage not in self._program.owners and randomness.draws_anew(stage)
@@ -94,6 +94,7 @@ class Plan:
         return shifted
 
     def _random_states(self) -> dict[Node, tuple[Node, tuple[int, ...]]]:
+        """Returns what the attribute `states` holds."""
         program = self._program
         users: dict[Node, list[Node]] = collections.defaultdict(list)
         unclear: set[Node] = set()

@@ -64,6 +64,7 @@ class _Frame:
     done: dict[Node, Node] = dataclasses.field(default_factory=dict)
 
     def seen_from(self, captured: dict[Node, Node]) -> "_Frame":
+        """Returns this frame as a function sees it, which has to capture its nodes."""
         imported = {argument: (frame.seen_from(captured), node) for argument, (frame, node) in self.imported.items()}
         return _Frame(self.live, self.context, imported=imported, outer=self, captured=captured)
 
@@ -242,6 +243,7 @@ class _Seeder:
         return build.after(shuffle, stage_table.REPEAT.op, fused.inputs[4])
 
     def _repeat(self, node: Node, frame: _Frame, context: Context) -> Steps:
+        """Rebuilds a `repeat`, so that each of its epochs gets keys of its own."""
         source, count = node.inputs[0], integers.known(node.inputs[1])
         may_spin = (count is None or count < 0) and not self._epoch_sizes.of(source)
         if (
@@ -265,6 +267,7 @@ class _Seeder:
         return epochs
 
     def _stage(self, node: Node, frame: _Frame, context: Context) -> Steps:
+        """Rebuilds any other stage."""
         inner = context
         if node.op in stage_table.STORING:
             inner = context.same_in_every_pass()
@@ -290,6 +293,7 @@ class _Seeder:
         return twin
 
     def _with_seeds(self, node: Node, twin: Node, context: Context) -> Node:
+        """Gives a random stage its seeds for this pass and epoch."""
         draws_anew = randomness.draws_anew(node)
         seeds = twins.seeds_as_given(node) if node in self._sharing else randomness.seeds(node)
         salt: Int
@@ -319,7 +323,7 @@ class _Seeder:
         return keys.salt_of_unseeded(next(self._serial))
 
     def _per_element(self, node: Node, frame: _Frame, context: Context, inner: Context) -> Steps:
-        """Takes a stage, or a `reduce`, that calls one function for each element."""
+        """Rebuilds a stage, or a `reduce`, that calls one function for each element. Its input is zipped with keys."""
         [name] = self._program.called_by(node)
         positions = ops.input_positions(node.definition, "other_arguments")
         arguments = self._program.bodies[name].arguments
@@ -371,7 +375,10 @@ class _Seeder:
         return node.is_stage or node in frame.imported
 
     def _element_specs(self, stage: Node, function: str, own_count: int) -> list[tf.TensorSpec]:
-        """A dataset that is a function's argument declares nothing, but the stage's function has the types."""
+        """Returns the specs of a stage's input.
+
+        One that is an argument declares none, but the function has the types.
+        """
         first = len(ops.input_positions(stage.definition, "initial_state"))
         types = [declared.type for declared in self._library[function].signature.input_arg[first:own_count]]
         declared = layouts.flat_specs(stage if stage.op in stage_table.PREDICATES else stage.inputs[0])
@@ -424,6 +431,7 @@ class _Seeder:
         gives_dataset: bool = False,
         imported: dict[Node, tuple[_Frame, Node]] | None = None,
     ) -> Generator[Any, Any, _Function]:
+        """Rebuilds a function's nodes for a key that its caller will pass."""
         body, (key, calls, shared) = self._program.bodies[name], map(functions.argument, [_INT64] * 3)
         live = self._live([*body.nodes, *body.results], imported or ())
         frame = _Frame(live, Context.of_call(key, shared), calls if counts_calls else None, imported or {})
@@ -449,6 +457,7 @@ class _Seeder:
         return functions.add(self._library, function.name, arguments, results, effects, like)
 
     def _op(self, node: Node, frame: _Frame, key: Node, shared: Int | None, gives_dataset: bool = False) -> Steps:
+        """Rebuilds a node that is not a stage."""
         if node.op == stage_table.REDUCE:
             context = Context.of_call(key, shared)
             return (yield self._per_element(node, frame, context, context))
@@ -470,6 +479,7 @@ class _Seeder:
         return (yield self._counting_calls(node, twin, keys.inner_key(key)))
 
     def _draw(self, node: Node, twin: Node, key: Node, calls: Node | None, shared: Int | None) -> Node:
+        """Returns the stateless form of a random op."""
         if node in self._exact:
             return twin if calls is None else stateless_ops.exact_twin(twin, calls)
         if node in self._plan.states:

@@ -1,4 +1,8 @@
-"""Takes timing and the number of cores out of a pipeline, and runs in sequence whatever still keeps state."""
+"""Takes timing and the number of cores out of a pipeline, and runs in sequence whatever still keeps state.
+
+before:  rows.map(f, 4, deterministic=False).map(changes_a_variable, 4)
+after:   rows.map(f, 4, deterministic=True).map(changes_a_variable)
+"""
 
 import dataclasses
 
@@ -17,7 +21,7 @@ _CUTTING = stage_table.having(stage_table.Fact.MAY_STOP_EARLY)
 
 
 def in_fixed_order(program: ProgramIndex) -> Pipeline:
-    """Changes the nodes of the index, and adds functions to its library."""
+    """Returns the pipeline in a fixed order. It changes the nodes of the index, and adds functions to its library."""
     stateful = {node for node in program.owners if effects.keeps_state(node)}
     running = program.with_callers(stateful)
     # Running ahead changes what a later reader of the state sees: another stage, epoch or pass.
@@ -55,6 +59,7 @@ def _has_attr(node: Node, name: str) -> bool:
 
 
 def _deterministic(node: Node) -> Node:
+    """Returns the stage with an order that depends neither on timing nor on the number of cores."""
     if not node.is_stage:
         return node
     if _has_attr(node, "deterministic") and node.attr("deterministic").s != b"true":
@@ -71,6 +76,7 @@ def _deterministic(node: Node) -> Node:
 
 
 def _in_sequence(node: Node) -> Node:
+    """Returns the node with no parallel calls and no prefetching."""
     if node.op in LOOPS:
         return build.changed(node, node.inputs, parallel_iterations=1)
     if node.op in stage_table.PREFETCH:
@@ -106,7 +112,7 @@ def _free_of_state(program: ProgramIndex, running: set[Node]) -> set[str]:
 
 
 def _write_back(program: ProgramIndex, changed: set[Node], unmarked: set[str]) -> None:
-    """Each changed function gets a new name, since another dataset may have the old one."""
+    """Adds each changed function to the library. It gets a new name, since another dataset may have the old one."""
     library = program.library
     unmarked = unmarked - program.pipeline.embedded.keys()
     starts = changed | {caller for name in unmarked for caller in program.callers[name]}

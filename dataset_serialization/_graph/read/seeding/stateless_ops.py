@@ -49,6 +49,7 @@ _GENERATOR_STATE_SIZE = 3
 
 
 def has_twin(op: str) -> bool:
+    """Whether the op has a stateless form."""
     return op in _TWINS
 
 
@@ -97,7 +98,10 @@ def _shuffled_by_sorting(rows: Node, seed: Node, dtype: protos.AttrValue) -> Nod
 
 
 def _along_first_axis(node: Node) -> dict[str, Node]:
-    """The stateful op takes a parameter for each row. Its twin is given one for each value."""
+    """Returns the parameters of a `ParameterizedTruncatedNormal` for its twin.
+
+    The stateful op takes a parameter for each row. Its twin is given one for each value.
+    """
     shape, shape_type, dtype = node.inputs[0], _shape_type(node), node.attr("dtype")
     ones = make("Cast", [make("OnesLike", [shape], T=shape_type)], SrcT=shape_type, DstT=tf.int32)
     inputs = [ones, constant([[0]], tf.int32), constant([-1], tf.int32)]
@@ -131,6 +135,7 @@ def _rebuilt(node: Node, op: str, names: dict[str, str], given: dict[str, Node])
 
 
 def can_repeat_exactly(node: Node) -> bool:
+    """Whether `exact_twin` can give the op's own values."""
     return node.op in _EXACT_TWINS and node.inputs[0].op == "Const"
 
 
@@ -151,7 +156,7 @@ def philox_state(seed: integers.Int, seed2: integers.Int, steps: integers.Int) -
 
 
 def among_streams(node: Node, key: Node, salt: int, library: Library) -> Node:
-    """For an op with no twin: lets `key` pick among several seeded copies of it, which have to run in sequence.
+    """Replaces an op that has no twin with several seeded copies, which run in sequence. `key` picks among them.
 
     One copy would start again with each iterator, and so give the same values on every pass.
     """
@@ -177,7 +182,7 @@ def among_streams(node: Node, key: Node, salt: int, library: Library) -> Node:
 
 
 def in_place_of_state(node: Node, key: Node, salt: int) -> Node:
-    """Takes an op on the variable of a `tf.random.Generator` or of a Keras layer, and returns one that needs none."""
+    """Returns an op that needs no variable, for one on that of a `tf.random.Generator` or of a Keras layer."""
     if has_twin(node.op):
         return twin(node, key, salt)
     seed = keys.seed_of_op(key, salt)
