@@ -42,10 +42,10 @@ test: $(VENV)/ready
 	$(VENV)/bin/python -m pytest --numprocesses 2 --dist worksteal --ignore tests/tff $(PYTEST_FLAGS)
 
 # TensorFlow Federated pins TensorFlow 2.14, so this is also the run on the oldest version of each dependency. It leaves
-# out what no such version changes: SQLite's locks, worker processes, damaged bytes, statistics and the docs.
-SAME_ON_EVERY_VERSION := blobs/test_damage.py blobs/test_zip.py docs/test_pages.py fuzz pickling/test_pickling.py::Engines \
-	published/test_building.py published/test_faults.py published/test_rivals.py replay/test_statistics.py \
-	store/test_building.py store/test_durability.py store/test_interruptions.py store/test_partitioners.py \
+# out what is about something else: SQLite's locks, worker processes, damage and faults, statistics and the docs.
+SAME_ON_EVERY_VERSION := blobs/test_damage.py blobs/test_zip.py docs/test_pages.py fuzz \
+	pickling/test_pickling.py::EnginesTest published/test_faults.py published/test_rivals.py \
+	replay/test_statistics.py store/test_building.py store/test_durability.py store/test_interruptions.py \
 	store/test_safety.py store/test_state_machine.py store/test_syncs.py
 # These take the pipelines of a test that stays through more ways, or more pipelines through the same ones.
 REPEATS := blobs/test_round_trip.py::RoundTripTest::test_same_pipeline blobs/test_round_trip.py::RoundTripTest::test_survives \

@@ -52,7 +52,7 @@ def small() -> None:
         for name in WAYS:
             report(f"  {name}", f"{writes[name] * 1e3:.2f} ms / {reads[name] * 1e3:.2f} ms")
         ratios = (f"{times['saved_model'] / times[OURS]:.0f} x" for times in (writes, reads))
-        report("  faster than saved_model", " / ".join(ratios), "at least 50 / 25, goal 100 / 50")
+        report("  faster than saved_model", " / ".join(ratios), "at least 60 / 40")
     report("  blob / data", f"{len(ds.serialize_dataset(dataset)) / (100 * (ROW_BYTES + 4)):.3f}", "at most 1.05")
 
 

@@ -116,6 +116,8 @@ def point_at(folder: str, pipeline: Pipeline) -> None:
 
 def warn_about_outside(sizes: Mapping[str, int | None], path_map: path_maps.Rules = ()) -> None:
     """Warns of the outside files that are missing here, or whose size is not the one that the writer saw."""
+    if not sizes:
+        return
     paths = list(map(os.fsdecode, path_maps.apply(path_map, list(map(os.fsencode, sizes))))) if path_map else sizes
     problems, found = [], file_io.local_sizes(paths)
     for path, size in zip(paths, sizes.values(), strict=True):

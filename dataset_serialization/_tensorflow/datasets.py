@@ -38,10 +38,11 @@ def variant_of(dataset: tf.data.Dataset) -> tf.Tensor:
 
 def batch_size_of(dataset: tf.data.Dataset) -> int:
     """Returns what a `batch` stage keeps, where MLflow and others look for it; 0 if it is not there or not known."""
-    size = getattr(dataset, "_batch_size", None)
+    if (size := getattr(dataset, "_batch_size", None)) is None:
+        return 0
     size = tf.get_static_value(size) if tf.is_tensor(size) else size
     is_number = isinstance(size, (int, np.integer)) or (isinstance(size, np.ndarray) and size.ndim == 0)
-    number = int(size) if is_number else 0  # type: ignore[arg-type]
+    number = int(size) if is_number else 0
     return number if 0 < number < 2**63 else 0
 
 

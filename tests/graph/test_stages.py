@@ -102,7 +102,7 @@ class ChangedTest(support.TestCase):
     def test_change_is_refused_where_the_graph_is_too_large(self, change):
         older = {"other length": numbers(2), "other values": numbers(3, 5)}
         dataset = D.zip(parts := {"a": numbers(3)})
-        with mock.patch.object(checking.graph_size, "of_known_data", return_value=math.inf):
+        with mock.patch.object(checking.whole_graph, "known_graph_size", return_value=math.inf):
             self.assert_arrives(dataset)
             parts["a"] = older[change] if change in older else numbers(3)
             with self.assertRaisesRegex(ds.SerializationError, "zip.*was changed"):

@@ -8,12 +8,9 @@ import pickle
 import textwrap
 from unittest import mock
 
-import distributed
-import joblib
 import numpy as np
 import tensorflow as tf
 from absl.testing import absltest, parameterized
-from joblib.externals import loky
 
 import dataset_serialization as ds
 from dataset_serialization import _pickled_datasets
@@ -99,7 +96,15 @@ class PickleTest(PicklingCase):
 
 
 class EnginesTest(PicklingCase):
-    """A worker that only produces has an initializer. One that is sent a dataset has no set-up."""
+    """A worker that only produces has an initializer. One that is sent a dataset has no set-up.
+
+    Each worker imports this file, so an engine is imported only by its own test.
+    """
+
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        multiprocessing.set_forkserver_preload(["tensorflow"])  # Two tests then share that import.
 
     @parameterized.parameters("spawn", "forkserver")
     def test_multiprocessing(self, method):
@@ -107,7 +112,7 @@ class EnginesTest(PicklingCase):
             self.assertEqual(values(pool.apply(times_ten, [D.range(3)])), RETURNED)
 
     def test_futures_with_an_initializer(self):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
         with concurrent.futures.ProcessPoolExecutor(1, context, initializer=ds.enable_pickling) as pool:
             self.assertEqual(values(pool.submit(produce).result()), RETURNED)
             self.assertEqual(values(pool.submit(times_ten, D.range(3)).result()), RETURNED)
@@ -118,6 +123,9 @@ class EnginesTest(PicklingCase):
         self.assertEqual((values(dataset), compression), (SENT, "deflate"))
 
     def test_joblib_carries_a_local_class(self):
+        import joblib
+        from joblib.externals import loky
+
         self.addCleanup(lambda: loky.get_reusable_executor(reuse=True).shutdown())
         local = collections.namedtuple("Local", ["n"])
         sent = D.range(3).map(local)
@@ -126,6 +134,8 @@ class EnginesTest(PicklingCase):
         self.assertEqual(values(returned), list(map(local, RETURNED)))
 
     def test_dask(self):
+        import distributed
+
         with (
             support.dask_cluster(self.folder()) as cluster,
             distributed.Client(cluster, set_as_default=False) as client,

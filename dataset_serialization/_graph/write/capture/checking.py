@@ -107,7 +107,7 @@ def _recall_racing(nodes: list[Node], calls: Mapping[Node, stages.Call], compare
                 "deterministic=False. In the copy it is deterministic."
             )
         elif graph := whole_graph.message_of(node.built):
-            written = whole_graph.last_node({definition.name: definition for definition in graph.node})
+            written = whole_graph.last_node(graph)
             node.definition.attr["deterministic"].CopyFrom(ops.attr(written, "deterministic"))
 
 
@@ -149,7 +149,7 @@ def differing_stages(root: Node, calls: Mapping[Node, stages.Call]) -> list[Node
     if graph is None:
         return None
     theirs = {definition.name: definition for definition in graph.node}
-    found, seen, pending = [], {root}, [(root, whole_graph.last_node(theirs))]
+    found, seen, pending = [], {root}, [(root, whole_graph.last_node(graph))]
     while pending:
         node, definition = pending.pop()
         sources = [theirs[name.partition(":")[0]] for name in definition.input]
@@ -225,10 +225,9 @@ def _digest(variant: tf.Tensor) -> bytes | None:
     graph = whole_graph.message_of(variant)
     if graph is None:
         return None
-    last = whole_graph.last_node({definition.name: definition for definition in graph.node})
+    last = whole_graph.last_node(graph)
     digest, numbers = hashlib.sha256(), {definition.name: index for index, definition in enumerate(graph.node)}
-    # After the last stage come only the options that the write added, which TensorFlow numbers anew each time.
-    for definition in graph.node[: numbers[last.name] + 1]:
+    for definition in graph.node:
         digest.update(
             f"{definition.op} {[numbers[name.strip('^').partition(':')[0]] for name in definition.input]}".encode()
         )

@@ -5,7 +5,6 @@ This captures the stages whose objects do not show their op call, and the datase
 
 import functools
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -31,46 +30,61 @@ def _write(variant: tf.Tensor) -> tf.Tensor:
     return tf.raw_ops.DatasetToGraphV2(input_dataset=lenient, external_state_policy=_IGNORE_EXTERNAL_STATE)
 
 
-def _written(variant: tf.Tensor) -> bytes:
-    """Returns the serialized graph of an eager dataset. It is empty if the graph passes 2 GiB."""
-    return runtime.call(_traced_write(), variant).numpy()
-
-
 @functools.cache
 def _traced_write() -> Any:
-    """Returns `_write` as a function. Called eagerly, the op would take longer than the rest of a small write."""
+    """Returns `_write` as a function. Called eagerly, its options stage would take as long as a small write."""
     return tf.function(_write, autograph=False).get_concrete_function(tf.TensorSpec([], tf.variant))
 
 
-def _parse(data: bytes, name: str) -> Pipeline:
-    """Returns the pipeline in a written graph, without the options stage that `_write` added."""
-    if not data:  # TensorFlow reports no error.
+def _without_added_options(data: bytes) -> protos.GraphDef:
+    """Parses what `_write` gave, and takes out the stage that it added."""
+    graph = protos.GraphDef.FromString(data)
+    if graph.node:
+        added = last_node(graph)
+        _result(graph).input[0] = added.input[0]
+        del graph.node[[definition.name for definition in graph.node].index(added.name)]
+    return graph
+
+
+def _written(variant: tf.Tensor) -> protos.GraphDef:
+    """Returns the graph of an eager dataset. TensorFlow leaves it empty, with no error, if it passes 2 GiB."""
+    if tf.raw_ops.GetOptions(input_dataset=variant).numpy():
+        return _without_added_options(runtime.call(_traced_write(), variant).numpy())
+    # With no options to override, the op alone does it, and unlike a function it runs in this thread.
+    written = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=_IGNORE_EXTERNAL_STATE)
+    return protos.GraphDef.FromString(written.numpy())
+
+
+def _parse(graph: protos.GraphDef, name: str) -> Pipeline:
+    """Returns the pipeline in the written graph of the stage called `name`."""
+    if not graph.node:
         raise graph_defs.too_large_for_protobuf(f"The stage {name}, with all that comes before it,")
-    pipeline = graph_defs.parse_graph(protos.GraphDef.FromString(data))
-    pipeline.root = pipeline.root.inputs[0]
-    return pipeline
+    return graph_defs.parse_graph(graph)
 
 
 def message_of(variant: tf.Tensor) -> protos.GraphDef | None:
     """Returns a dataset's graph as a message, or None if TensorFlow cannot write it."""
     try:
-        data = _written(variant)
+        graph = _written(variant)
     except tf.errors.OpError:
         return None
-    return protos.GraphDef.FromString(data) if data else None
+    return graph if graph.node else None
 
 
-def last_node(definitions: Mapping[str, protos.NodeDef]) -> protos.NodeDef:
-    """Returns the node of the dataset's last stage, given the nodes of such a message by name."""
-    [result] = [definition for definition in definitions.values() if definition.op == "_Retval"]
-    added_options = definitions[result.input[0]]
-    return definitions[added_options.input[0]]
+def _result(graph: protos.GraphDef) -> protos.NodeDef:
+    return next(definition for definition in reversed(graph.node) if definition.op == "_Retval")
+
+
+def last_node(graph: protos.GraphDef) -> protos.NodeDef:
+    """Returns the node of the dataset's last stage in a written graph."""
+    name = _result(graph).input[0]
+    return next(definition for definition in reversed(graph.node) if definition.name == name)
 
 
 def written_stage(variant: tf.Tensor) -> Node | None:
     """Returns a dataset's last stage as TensorFlow writes it, with the handle of its own seeds or cache."""
     graph = message_of(variant)
-    return graph and graph_defs.parse_graph(graph).root.inputs[0]
+    return graph and graph_defs.parse_graph(graph).root
 
 
 def over_another_input(stage: Node, source: Node, most_bytes: float) -> Node | None:
@@ -90,8 +104,8 @@ def over_another_input(stage: Node, source: Node, most_bytes: float) -> Node | N
     return twin
 
 
-def _write_in_session(variant: tf.Tensor) -> bytes:
-    """Returns the serialized graph of a dataset of a `tf.compat.v1` graph, by running it in a session."""
+def _write_in_session(variant: tf.Tensor) -> protos.GraphDef:
+    """Returns the graph of a dataset of a `tf.compat.v1` graph, by running it in a session."""
     graph = variant.graph
     if graph.building_function:
         raise SerializationError(
@@ -104,15 +118,15 @@ def _write_in_session(variant: tf.Tensor) -> bytes:
         written = _write(variant)
         try:
             if current is not None and current.graph is graph:
-                return current.run(written)
+                return _without_added_options(current.run(written))
             with tf.compat.v1.Session(graph=graph) as session:
                 session.run(graph.get_collection(tf.compat.v1.GraphKeys.TABLE_INITIALIZERS))
-                data = session.run(written)
+                message = _without_added_options(session.run(written))
         except tf.errors.OpError as error:
             raise SerializationError(f"{_NEEDS_SESSION} TensorFlow says: {error.message}") from error
-    if any(node.op in _MUTABLE_TABLES for node in protos.GraphDef.FromString(data).node):
+    if any(node.op in _MUTABLE_TABLES for node in message.node):
         raise SerializationError(_NEEDS_SESSION)
-    return data
+    return message
 
 
 _NEEDS_SESSION = (
