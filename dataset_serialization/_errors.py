@@ -1,4 +1,7 @@
-"""Defines the package's exceptions and warnings. An exception also derives from the builtin that fits it."""
+"""Defines the package's exceptions and warnings, and makes untrusted text safe to show in them.
+
+An exception also derives from the builtin that fits it.
+"""
 
 import sys
 import warnings
@@ -72,3 +75,8 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == _PACKAGE:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def printable(text: str) -> str:
+    """Escapes every character that a terminal could take as a command, line ends included."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

@@ -15,9 +15,9 @@ import rich.text
 import rich.tree
 import tensorflow as tf
 
+from dataset_serialization._errors import printable
 from dataset_serialization._structure import containers
 from dataset_serialization._tensorflow import specs
-from dataset_serialization._text import printable
 
 _FILES_SHOWN = 10
 _VALUES_SHOWN, _BYTES_SHOWN, _CHARACTERS_SHOWN = 100, 200, 2000  # For each leaf of an element.

@@ -10,8 +10,8 @@ from collections import abc as _abc
 
 from dataset_serialization import _errors, _options
 from dataset_serialization._io import file_io
+from dataset_serialization._json import payloads as _payloads
 from dataset_serialization._json import reader as _reader
-from dataset_serialization._json import side_files as _side_files
 from dataset_serialization._json import writer as _writer
 
 __all__ = ["from_json", "load_json", "save_json", "to_json"]
@@ -75,7 +75,7 @@ def save_json(
     """
     options = _options.WriterOptions(**dataset_options)
     _options.check_limit("max_inline_bytes", max_inline_bytes)
-    files = _side_files.SideFiles(file_io.as_text(path))
+    files = _payloads.SideFiles(file_io.as_text(path))
     with files.replacing():
         document = _writer.write(value, options, None if max_inline_bytes is None else files, max_inline_bytes or 0)
         text = _json.dumps(document, allow_nan=False)
@@ -96,12 +96,12 @@ def load_json(
         (3, [1.0, 1.0])
     """
     path, policy = file_io.as_text(path), _options.permissions(allow, read_from)
-    text = _side_files.read(path)
+    text = _payloads.read(path)
     while True:
         try:
-            return _reader.read(_reader.parse(text, path), policy, _side_files.SideFiles(path), path)
+            return _reader.read(_reader.parse(text, path), policy, _payloads.SideFiles(path), path)
         except (_errors.CorruptDataError, FileNotFoundError):
             # Another process may have replaced the document, and removed its side files, since it was read.
-            previous, text = text, _side_files.read(path)
+            previous, text = text, _payloads.read(path)
             if text == previous:
                 raise

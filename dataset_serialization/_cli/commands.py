@@ -14,10 +14,10 @@ from dataset_serialization import _conversion, _inspection, _presentation, _read
 from dataset_serialization._cli import differences, stores
 from dataset_serialization._container import manifest, notes
 from dataset_serialization._container.zip_reader import Archive
+from dataset_serialization._errors import printable
 from dataset_serialization._graph.read import prepare
 from dataset_serialization._io import file_io, memory, urls
 from dataset_serialization._options import Policy, permissions
-from dataset_serialization._text import printable
 
 
 @dataclasses.dataclass

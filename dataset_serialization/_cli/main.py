@@ -12,7 +12,7 @@ from typing import Any
 
 from absl import flags
 
-from dataset_serialization._text import printable
+from dataset_serialization._errors import printable
 from dataset_serialization._version import VERSION
 
 PROGRAM = "dataset-serialization"

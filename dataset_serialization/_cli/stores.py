@@ -15,6 +15,7 @@ from rich.text import Text
 
 from dataset_serialization import _options, _presentation
 from dataset_serialization._container import notes
+from dataset_serialization._errors import printable
 from dataset_serialization._io import file_io
 from dataset_serialization._options import Policy
 from dataset_serialization._store import opening
@@ -23,7 +24,6 @@ from dataset_serialization._store.core.source import ClientSource
 from dataset_serialization._store.datasets import copying, labels, verification
 from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._structure import codec
-from dataset_serialization._text import printable
 
 _DEFAULT_POLICY = Policy()
 _BINS = 10

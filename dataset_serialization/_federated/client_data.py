@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dataset_serialization._federated import export, libraries, sequences
+from dataset_serialization._federated import export, sequences
 from dataset_serialization._store.datasets.view import ClientView
 from dataset_serialization._structure import codec
 from dataset_serialization._structure.coercion import coerce_dataset_elements
 
-_tff = libraries.tensorflow_federated()
+_tff = sequences.tensorflow_federated()
 _ClientData: Any = _tff.simulation.datasets.ClientData
 _Step = Callable[[tf.data.Dataset], tf.data.Dataset]
 

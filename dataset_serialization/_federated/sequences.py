@@ -1,8 +1,13 @@
-"""Converts datasets to and from TFF's `Value.Sequence` message."""
+"""Converts datasets to and from TFF's `Value.Sequence` message.
+
+TFF or federated-language is imported only when a call needs it, and an error says how to install a missing one.
+"""
 
 import collections
+import dataclasses
+import importlib
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,9 +16,8 @@ from google.protobuf import descriptor_pb2, message, message_factory
 
 from dataset_serialization import _reader, _writer
 from dataset_serialization._errors import CorruptDataError, parsing
-from dataset_serialization._federated import libraries
 from dataset_serialization._options import Policy, WriterOptions
-from dataset_serialization._structure import containers, federated_types
+from dataset_serialization._structure import coercion, containers
 from dataset_serialization._structure.coercion import coerce_dataset_elements
 from dataset_serialization._tensorflow import datasets, specs
 
@@ -41,8 +45,8 @@ def in_tff_order(dataset: tf.data.Dataset) -> tuple[tf.data.Dataset, Any]:
     TFF assumes that named tensors come in sorted order, as a dict's do, whatever order the type gives the fields.
     """
     datasets.check_is_dataset(dataset)
-    element_type = _to_type(dataset.element_spec, libraries.type_system().types, "element")
-    return coerce_dataset_elements(dataset, federated_types.to_spec(element_type)), element_type
+    element_type = _to_type(dataset.element_spec, type_system().types, "element")
+    return coerce_dataset_elements(dataset, coercion.spec_of_federated_type(element_type)), element_type
 
 
 def unswappable_spec(spec: Any) -> Any:
@@ -70,14 +74,14 @@ def serialize(dataset: tf.data.Dataset, options: WriterOptions) -> bytes:
     """Returns the bytes of a message that holds the dataset as a self-contained graph."""
     ordered, element_type = in_tff_order(dataset)
     graph = _reader.self_contained_graph(b"".join(_writer.write_blob(ordered, options).chunks), None)
-    type_bytes = libraries.type_system().to_bytes(element_type)
+    type_bytes = type_system().to_bytes(element_type)
     return _Sequence(element_type=type_bytes, serialized_graph_def=graph).SerializeToString()
 
 
 def deserialize(message_or_bytes: Any, policy: Policy) -> tuple[tf.data.Dataset, Any]:
     """Returns the dataset in a message, and its `SequenceType`."""
     data = _as_bytes(message_or_bytes)
-    system = libraries.type_system()
+    system = type_system()
     with parsing("the Value.Sequence message"):
         sequence = _Sequence.FromString(data)
     payload = sequence.WhichOneof("value")
@@ -90,7 +94,7 @@ def deserialize(message_or_bytes: Any, policy: Policy) -> tuple[tf.data.Dataset,
         raise CorruptDataError("The Value.Sequence message has no element_type.")
     with parsing("the message's element_type"):
         sequence_type = system.types.SequenceType(system.from_bytes(sequence.element_type))
-        spec = federated_types.to_spec(sequence_type.element)
+        spec = coercion.spec_of_federated_type(sequence_type.element)
     if payload == "serialized_graph_def":
         return _reader.read_graph(sequence.serialized_graph_def, spec, allow=policy), sequence_type
     dataset = _reader.read_dataset(sequence.zipped_saved_model, allow=policy)
@@ -133,3 +137,60 @@ def _to_type(spec: Any, types: Any, place: str) -> Any:
             raise TypeError(f"A federated type names its fields with text, but {place} has the key {name!r}.")
         fields[name] = _to_type(child, types, f"{place}[{name!r}]")
     return types.StructType(list(fields.items()))
+
+
+_INSTALL_TYPES = 'pip install ".[federated]"'
+# TFF pins a jaxlib that can no longer be installed, and only uv can override a pin.
+_INSTALL_TFF = 'uv pip install ".[tff]" --override tff-overrides.txt'
+
+
+@dataclasses.dataclass(frozen=True)
+class TypeSystem:
+    """The federated types and their serialization, which federated-language and TFF 0.87 name differently."""
+
+    types: Any  # The module with TensorType, StructType and SequenceType.
+    to_bytes: Callable[[Any], bytes]
+    from_bytes: Callable[[bytes], Any]
+
+
+def type_system() -> TypeSystem:
+    """Returns the types of federated-language, or else those of TFF. The two cannot be installed together."""
+    if language := _import("federated_language"):
+        message = importlib.import_module("federated_language.proto.computation_pb2").Type
+        return TypeSystem(
+            language,
+            lambda value: value.to_proto().SerializeToString(),
+            lambda data: language.Type.from_proto(message.FromString(data)),
+        )
+    if tff := _import("tensorflow_federated"):
+        message = importlib.import_module("tensorflow_federated.proto.v0.computation_pb2").Type
+        return TypeSystem(
+            tff.types,
+            lambda value: tff.types.serialize_type(value).SerializeToString(),
+            lambda data: tff.types.deserialize_type(message.FromString(data)),
+        )
+    raise ModuleNotFoundError(
+        f"Sequence values need federated-language. In a clone of dataset-serialization, run: {_INSTALL_TYPES}",
+        name="federated_language",
+    )
+
+
+def tensorflow_federated() -> Any:
+    """Imports and returns TFF."""
+    if tff := _import("tensorflow_federated"):
+        return tff
+    raise ModuleNotFoundError(
+        "ClientData needs tensorflow-federated 0.87, in an environment with Python 3.10 or 3.11 and without "
+        f"federated-language. In a clone of dataset-serialization, run: {_INSTALL_TFF}",
+        name="tensorflow_federated",
+    )
+
+
+def _import(name: str) -> Any:
+    """Imports a module, or returns None if it is not installed."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != name:  # It is installed, but broken.
+            raise
+        return None

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from dataset_serialization._errors import CorruptDataError, SerializationError, SizeLimitError
 from dataset_serialization._io import file_io
-from dataset_serialization._json import assembly, nodes, payloads, side_files
+from dataset_serialization._json import assembly, nodes, payloads
 from dataset_serialization._json.nodes import Kind
 from dataset_serialization._options import Policy
 from dataset_serialization._reader import read_dataset
@@ -35,7 +35,7 @@ def parse(text: bytes, path: str) -> Any:
         raise CorruptDataError(f"{path} is not a JSON document: {error}") from error
 
 
-def read(document: Any, policy: Policy, files: side_files.SideFiles | None = None, root: str = "document") -> Any:
+def read(document: Any, policy: Policy, files: payloads.SideFiles | None = None, root: str = "document") -> Any:
     """Returns the value of a parsed document. An error names the node that failed, as a path from `root`."""
     reader = _Reader(policy, files)
     try:
@@ -112,7 +112,7 @@ class _Reader:
     Most methods take a node and its depth, which is the number of containers around it.
     """
 
-    def __init__(self, policy: Policy, files: side_files.SideFiles | None) -> None:
+    def __init__(self, policy: Policy, files: payloads.SideFiles | None) -> None:
         self._policy = policy
         self._files = files
         self.place: list[Any] = []  # The path to the current node. After an error, to the one that failed.
@@ -178,7 +178,7 @@ class _Reader:
 
     def _bytes(self, node: Any, depth: int) -> bytes:
         if path := self._side_file(node):
-            return side_files.read(path)
+            return payloads.read(path)
         try:
             return base64.b64decode(_field(node, "data", str), validate=True)
         except ValueError as error:
@@ -191,7 +191,7 @@ class _Reader:
             return payloads.from_safetensors(self._bytes(node, depth))
         try:
             if file_io.has_scheme(path):
-                return payloads.from_safetensors(side_files.read(path))
+                return payloads.from_safetensors(payloads.read(path))
             return payloads.map_safetensors(path)
         except SerializationError:
             raise

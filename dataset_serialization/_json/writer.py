@@ -16,7 +16,7 @@ import tensorflow as tf
 from dataset_serialization._errors import SerializationError, SizeLimitError
 from dataset_serialization._json import assembly, nodes, payloads
 from dataset_serialization._json.nodes import Kind, UnsupportedValueError
-from dataset_serialization._json.side_files import SideFiles
+from dataset_serialization._json.payloads import SideFiles
 from dataset_serialization._options import WriterOptions
 from dataset_serialization._structure import classes, codec, containers
 from dataset_serialization._tensorflow import datasets, specs

@@ -10,9 +10,10 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from dataset_serialization._structure import containers, federated_types
+from dataset_serialization._structure import containers
 from dataset_serialization._tensorflow import datasets, specs
 
 
@@ -68,8 +69,8 @@ def leaf_order(spec: Any, target: Any) -> list[int]:
 def as_element_spec(element_spec: Any, current: Any) -> Any:
     """Returns the caller's `element_spec` as the nest of specs that is to replace `current`."""
     # A sequence type may describe the whole dataset, or one element of a dataset of datasets. The depths tell which.
-    if federated_types.is_sequence_type(element_spec):
-        spec = federated_types.to_spec(element_spec)
+    if is_sequence_type(element_spec):
+        spec = spec_of_federated_type(element_spec)
         return spec.element_spec if _dataset_depth(spec) > _dataset_depth(current) else spec
     return _normalize(element_spec)
 
@@ -85,8 +86,8 @@ def _normalize(spec: Any) -> Any:
         return specs.NoneTensorSpec()
     if isinstance(spec, tf.TypeSpec):
         return spec
-    if federated_types.is_federated_type(spec):
-        return federated_types.to_spec(spec)
+    if is_federated_type(spec):
+        return spec_of_federated_type(spec)
     if isinstance(spec, list):
         return tuple(map(_normalize, spec))
     if not specs.is_nested(spec):
@@ -193,3 +194,51 @@ def _move_leaf(value: Any, target: tf.TypeSpec, inner: list[_Leaf] | None) -> An
         lambda: tf.nest.flatten(empty, expand_composites=True),
     )
     return specs.from_tensor_list(target, [variant])
+
+
+def is_federated_type(value: Any) -> bool:
+    packages = ("federated_language", "tensorflow_federated")
+    return any(cls.__name__ == "Type" and cls.__module__.startswith(packages) for cls in type(value).__mro__)
+
+
+def is_sequence_type(value: Any) -> bool:
+    return is_federated_type(value) and type(value).__name__ == "SequenceType"
+
+
+def spec_of_federated_type(federated_type: Any) -> Any:
+    """Returns the spec of a value of that type. Named fields with no Python container give an `OrderedDict`."""
+    kind = type(federated_type).__name__
+    if kind == "TensorType":
+        dtype = np.dtype(federated_type.dtype)
+        return tf.TensorSpec(federated_type.shape, tf.string if dtype.kind in "SUO" else dtype)
+    if kind == "SequenceType":
+        return tf.data.DatasetSpec(spec_of_federated_type(federated_type.element))
+    if kind not in ("StructType", "StructWithPythonType"):
+        raise TypeError(f"The elements of a dataset cannot have the type {federated_type}.")
+    # TFF 0.87 has no items(), and its dir() lists the names in their order only through this method.
+    if hasattr(type(federated_type), "items"):
+        names = [name for name, _ in federated_type.items() if name is not None]
+    else:
+        names = list(federated_type.__dir__())
+    values = [spec_of_federated_type(child) for child in federated_type.children()]
+    if names and len(names) != len(values):
+        raise ValueError(f"The type {federated_type} mixes named and unnamed fields, which no container holds.")
+    return _pack_struct(federated_type.python_container, names, values)
+
+
+def _pack_struct(container: Any, names: list[str], values: list[Any]) -> Any:
+    """Puts the specs of a struct's fields into its Python container, which may be a sparse or ragged tensor."""
+    fields = dict(zip(names, values, strict=False))
+    if container is tf.SparseTensor:
+        return tf.SparseTensorSpec([None] * fields["dense_shape"].shape[0], fields["values"].dtype)
+    if container is tf.RaggedTensor:
+        flat, splits = fields["flat_values"], fields["nested_row_splits"]
+        shape = tf.TensorShape([None] * (len(splits) + 1)).concatenate(flat.shape[1:])
+        return tf.RaggedTensorSpec(shape, flat.dtype, len(splits), splits[0].dtype)
+    if container in (None, tuple, list):
+        return collections.OrderedDict(fields) if names else tuple(values)
+    if issubclass(container, Mapping):
+        return container(fields)
+    if hasattr(container, "_fields") or containers.declared_fields(container) is not None:
+        return container(**fields) if names else container(*values)
+    raise TypeError(f"tf.data does not take a {container.__qualname__} as a container.")

@@ -6,7 +6,7 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
-from dataset_serialization._federated import libraries
+from dataset_serialization._federated import sequences
 from tests import support
 from tests.pipelines import Pixel, Point
 from tests.support import INT, D, values
@@ -58,7 +58,7 @@ class CoercionTest(support.TestCase):
 
     def test_federated_type(self):
         _, sequence_type = ds.federated.deserialize_sequence_value(ds.federated.serialize_sequence_value(points()))
-        self.assertIsInstance(sequence_type, libraries.type_system().types.SequenceType)
+        self.assertIsInstance(sequence_type, sequences.type_system().types.SequenceType)
         for spec in (sequence_type, sequence_type.element):
             self.assertEqual(repr(values(ds.coerce_dataset_elements(points(), spec))[0]), repr(Fields(y=100, x=1)))
 

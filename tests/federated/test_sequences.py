@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 
 import dataset_serialization
 from dataset_serialization import CorruptDataError, NotAllowedError, RecordedStageWarning, federated
-from dataset_serialization._federated import libraries
+from dataset_serialization._federated import sequences
 from dataset_serialization._federated.sequences import _Sequence
 from tests.support import TESTDATA, values
 
@@ -50,7 +50,7 @@ class SequenceTest(parameterized.TestCase):
     @parameterized.product(version=["0.13.1", "0.87.0"], name=list(FOREIGN))
     def test_messages_that_tff_wrote(self, version, name):
         dataset, sequence_type = federated.deserialize_sequence_value(foreign(version, name))
-        self.assertIsInstance(sequence_type, libraries.type_system().types.SequenceType)
+        self.assertIsInstance(sequence_type, sequences.type_system().types.SequenceType)
         self.assertEqual(str(sequence_type), FOREIGN[name][0])
         self.assert_elements(dataset, FOREIGN[name][1])
         again, again_type = round_trip(dataset)
@@ -136,7 +136,7 @@ class SequenceTest(parameterized.TestCase):
             with self.assertRaisesRegex(ImportError, r'pip install "\.\[federated\]"'):
                 federated.serialize_sequence_value(D.range(1))
             with self.assertRaisesRegex(ImportError, r'uv pip install "\.\[tff\]" --override tff-overrides.txt'):
-                libraries.tensorflow_federated()
+                sequences.tensorflow_federated()
 
 
 if __name__ == "__main__":

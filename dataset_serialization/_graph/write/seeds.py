@@ -20,8 +20,8 @@ from dataset_serialization._graph.ir.pipeline import Node, Pipeline, constant, t
 from dataset_serialization._graph.runtime import evaluation
 from dataset_serialization._graph.write.capture import whole_graph
 from dataset_serialization._graph.write.recording import frozen_randomness
-from dataset_serialization._tensorflow import iterator_state, specs, tensors, variants
-from dataset_serialization._tensorflow.iterator_state import IteratorState
+from dataset_serialization._tensorflow import specs, tensors, variants
+from dataset_serialization._tensorflow.variants import IteratorState
 
 # Reading one slot of a shuffle's buffer takes as long as writing about this many bytes of a graph.
 _BYTES_FOR_A_SLOT = 2**12
@@ -30,7 +30,7 @@ _MOST_GRAPH_BYTES = 2**29
 # A new iterator of these leaves its input closed until an element is asked for.
 _OPENING_LATER = stage_table.SHUFFLE | stage_table.SHUFFLE_AND_REPEAT | stage_table.STORING
 # A dataset keeps the seeds of its random sources, so they are read once, by one thread.
-_source_seeds: tensors.Notes[list[iterator_state.Seeds] | None] = tensors.Notes()
+_source_seeds: tensors.Notes[list[variants.Seeds] | None] = tensors.Notes()
 # What the writer drew for a source whose seeds are hidden. It is kept, so that splits that are written apart agree.
 _drawn: tensors.Notes[int] = tensors.Notes()
 _lock = threading.RLock()
@@ -93,7 +93,7 @@ def _drawn_for(variant: tf.Tensor | None) -> int:
         return _drawn[variant]
 
 
-def _set_seeds(stage: Node, seeds: iterator_state.Seeds) -> None:
+def _set_seeds(stage: Node, seeds: variants.Seeds) -> None:
     for name, seed in zip(("seed", "seed2"), seeds, strict=True):
         stage.set_input(name, constant(seed, tf.int64))
 
@@ -138,7 +138,7 @@ def _pin_sources(pipeline: Pipeline, has_epochs: bool) -> None:
         pipeline.root = root
 
 
-def _read_source_seeds(variant: tf.Tensor, element_spec: Any, has_epochs: bool) -> list[iterator_state.Seeds] | None:
+def _read_source_seeds(variant: tf.Tensor, element_spec: Any, has_epochs: bool) -> list[variants.Seeds] | None:
     """Returns the seeds of the random sources that a new iterator opens, or None if they cannot be read.
 
     The iterator must leave no trace, so the epochs that it starts are taken back.

@@ -19,7 +19,7 @@ from dataset_serialization._graph.write.capture.resources import Resources
 from dataset_serialization._graph.write.recording import bounds
 from dataset_serialization._options import READ_FILES, WRITE_FILES
 from dataset_serialization._tensorflow import datasets, protos, specs, variants
-from dataset_serialization._tensorflow.iterator_state import IteratorState
+from dataset_serialization._tensorflow.variants import IteratorState
 
 RANDOM_CACHE = "keeps random values"
 
