@@ -25,11 +25,11 @@ READING = {
     "keras_image_folder": None,
     "keras_text_folder": None,
     "keras_audio_folder": None,
-    "csv_table": 4400,
-    "classification_with_mixup": 480,
+    "csv_table": 5280,
+    "classification_with_mixup": 1440,
     "decoded_before_the_shuffle": None,
-    "image_and_mask": 424,
-    "weighted_mixture": 9600,
+    "image_and_mask": 1280,
+    "weighted_mixture": 11520,
     "packed_tokens": None,
     "bucketed_tokens": None,
 }
@@ -142,7 +142,7 @@ def source_shards() -> None:
         drain(dataset)
         return time.process_time() - start
 
-    corpus.FILES, corpus.RECORDS, corpus.PIXELS = 8, 100, 16
+    corpus.FILES, corpus.RECORDS, corpus.PIXELS = 24, 40, 16
     for name, batches in READING.items():
         with tempfile.TemporaryDirectory() as folder:
             blob = ds.serialize_dataset(corpus.PIPELINES[name](pathlib.Path(folder)))
