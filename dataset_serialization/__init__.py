@@ -62,7 +62,7 @@ _HOMES = {
     "save_dataset": "_writer",
     "serialize_dataset": "_writer",
 }
-_SUBMODULES = ("arrays", "composite", "federated", "partitioners", "sparse", "tensor_json", "type_specs")
+_SUBMODULES = ("arrays", "composite", "federated", "partitioners", "sparse", "tables", "tensor_json", "type_specs")
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -1,22 +1,18 @@
-"""Implements the subcommands. Each returns what to show, and prints nothing itself."""
+"""Runs a subcommand, and collects what it has to show. Inspecting a store needs no TensorFlow, so none is imported."""
 
 import dataclasses
 import functools
 import json
-import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import rich.console
-import tensorflow as tf
 
-from dataset_serialization import _conversion, _inspection, _presentation, _reader, _writer
-from dataset_serialization._cli import differences, stores
-from dataset_serialization._container import manifest, notes
-from dataset_serialization._container.zip_reader import Archive
-from dataset_serialization._errors import printable
-from dataset_serialization._graph.read import prepare
-from dataset_serialization._io import file_io, memory, urls
+from dataset_serialization._cli import stores
+from dataset_serialization._container import notes
+from dataset_serialization._errors import LibraryNotImportedError, printable
+from dataset_serialization._io import urls
 from dataset_serialization._options import Policy, permissions
 
 
@@ -40,9 +36,9 @@ class Outcome:
         try:
             self.results += work()
         except Exception as error:
-            self.errors.append(
-                urls.shown(f"{path}: {error.message if isinstance(error, tf.errors.OpError) else error}")
-            )
+            tf = sys.modules.get("tensorflow")
+            message = error.message if tf and isinstance(error, tf.errors.OpError) else error
+            self.errors.append(urls.shown(f"{path}: {message}"))
 
 
 def run(command: str, operands: list[str], options: dict[str, Any]) -> Outcome:
@@ -63,7 +59,12 @@ def _call(work: Callable[..., list[Any]], operands: list[str], options: dict[str
     if "allow" in options:
         options = dict(options)
         options["policy"] = permissions(options.pop("allow"), options.pop("read_from"))
-    return prepare.importing_libraries(lambda: work(*operands, **options))
+    try:
+        return work(*operands, **options)
+    except LibraryNotImportedError:
+        from dataset_serialization._graph.read import prepare
+
+        return prepare.importing_libraries(lambda: work(*operands, **options))
 
 
 def _inspect(path: str, *, json: bool, by: str | None, policy: Policy) -> list[Any]:
@@ -73,6 +74,8 @@ def _inspect(path: str, *, json: bool, by: str | None, policy: Policy) -> list[A
         return [_as_json(summary) if json else stores.render(summary)]
     if by is not None:
         raise ValueError("This is not a store, so it has no clients for --by to compare.")
+    from dataset_serialization import _inspection, _presentation
+
     info = _inspection.inspect_dataset(path)
     if not json:
         return [info]
@@ -86,6 +89,9 @@ def _as_json(value: Any) -> str:
 
 def _head(path: str, operand: str | None = None, *, n: int, policy: Policy, client: str | None) -> list[str]:
     """Returns the first `n` elements of a blob, or of a store's client. The id is `operand` or `--client`."""
+    from dataset_serialization import _presentation
+    from dataset_serialization._cli import blobs
+
     client = operand if client is None else client
     if stores.is_store(path):
         if client is None:
@@ -94,78 +100,37 @@ def _head(path: str, operand: str | None = None, *, n: int, policy: Policy, clie
     elif client is not None:
         raise ValueError("This is not a store, so it has no clients.")
     else:
-        with file_io.open_for_reading(path) as file:
-            source = _mapped_if_local(path, file)
-            mapped = source is not file and _reader.can_be_mapped(source)
-            dataset = _reader.read_dataset(source, allow=policy, stand_ins=True, mapped=mapped)
+        dataset, _ = blobs.load(path, policy)
     return [printable(_presentation.describe_element(element)) for element in dataset.take(n)]
 
 
 def _verify(path: str, *, policy: Policy) -> list[str]:
     """Checks the checksums of a blob or a store, and that the policy allows its pipelines."""
+    from dataset_serialization._cli import blobs
+
     if stores.is_store(path):
         stores.verify(path, policy.allow, policy.read_from)
     else:
-        with file_io.open_for_reading(path) as file:
-            _reader.verify(_mapped_if_local(path, file), policy)
+        blobs.verify(path, policy)
     return [f"{printable(urls.shown(path))}: ok"]
 
 
 def _diff(first: str, second: str) -> list[str]:
     """Returns a line for each difference between two blobs or two stores."""
+    from dataset_serialization._cli import blobs, differences
+
     are_stores = stores.is_store(first), stores.is_store(second)
     if all(are_stores):
         return list(map(printable, differences.between_stores(first, second)))
-    with file_io.open_for_reading(second if are_stores[0] else first) as one:
+    with blobs.opened(second if are_stores[0] else first) as one:
         if any(are_stores):
             raise ValueError("Only one of them is a store. Give two stores, or two blobs.")
-        with file_io.open_for_reading(second) as other:
-            lines = differences.between_blobs(_mapped_if_local(first, one), _mapped_if_local(second, other))
-    return list(map(printable, lines))
+        with blobs.opened(second) as other:
+            return list(map(printable, differences.between_blobs(one, other)))
 
 
-def _convert(
-    source: str, target: str, *, compression: str, saved_compression: str | None, overwrite: bool, policy: Policy
-) -> list[str]:
-    """Writes a store, a `Dataset.save` folder or a blob in today's format."""
-    packing, is_store = None if compression == "none" else compression, stores.is_store(source)
-    if not overwrite and _holds_something(target, for_store=is_store):
-        raise FileExistsError(f"{target} exists. Pass --overwrite to replace it.")
-    if is_store:
-        stores.convert(source, target, packing, overwrite)
-        return []
-    if tf.io.gfile.isdir(source):
-        if not tf.io.gfile.exists(tf.io.gfile.join(source, "dataset_spec.pb")):
-            raise ValueError("This folder was not written by Dataset.save: it has no dataset_spec.pb.")
-        dataset = tf.data.Dataset.load(source, compression=saved_compression)
-        unlimited: dict[str, Any] = {"max_serialized_size_bytes": None, "max_recorded_elements": None}
-        try:
-            _writer.save_dataset(dataset, target, record="all", compression=packing, **unlimited)
-        except (tf.errors.DataLossError, tf.errors.ResourceExhaustedError) as error:
-            raise ValueError(f"{error.message}. If the folder is compressed, pass --saved_compression.") from error
-        return []
-    with file_io.open_for_reading(source) as file:
-        if manifest.NAME in Archive(file).members:
-            chunks = _conversion.converted(_mapped_if_local(source, file), packing)
-            file_io.write_atomically(target, chunks, overwrite=overwrite)
-        else:
-            _writer.save_dataset(_reader.read_dataset(file, allow=policy), target, compression=packing)
+def _convert(source: str, target: str, **options: Any) -> list[str]:
+    from dataset_serialization._cli import converting
+
+    converting.convert(source, target, converting.Flags(**options))
     return []
-
-
-def _holds_something(target: str, for_store: bool) -> bool:
-    """Returns whether writing to `target` would replace a file or a store. A pipe or a device is not replaced."""
-    if not urls.is_url(target):
-        return os.path.isfile(target) or (os.path.isdir(target) and stores.is_store(target))
-    if for_store:  # Publishing itself refuses a folder that holds anything else.
-        return stores.is_store(target)
-    try:
-        with file_io.open_for_reading(target, read_ahead=False):
-            return True
-    except FileNotFoundError:
-        return False
-
-
-def _mapped_if_local(path: str, file: Any) -> Any:
-    """Maps a local file into memory, so that a blob may be larger than memory. A URL's file is returned as it is."""
-    return file if urls.is_url(path) else memory.contents_of(file)

@@ -1,4 +1,4 @@
-"""Parses the command line and reports errors. It imports TensorFlow only once there is work to do."""
+"""Parses the command line and reports errors. It imports the commands only once there is work to do."""
 
 import contextlib
 import dataclasses
@@ -28,6 +28,8 @@ usage: {PROGRAM} COMMAND ...
   diff A B                                   say which stages, tensors or clients differ; runs nothing
   convert [--overwrite] IN OUT               write a blob, a store, a blob of TensorFlow Federated
                                              or a Dataset.save folder in today's format
+  convert [--key COLUMN] IN OUT              turn Parquet into a blob, or with --key into a store, and
+                                             either into Parquet: end OUT with .parquet
 
   Any FILE may be a URL. A store at a URL or in a folder is a published one: end OUT with / to make one.
 
@@ -35,6 +37,8 @@ usage: {PROGRAM} COMMAND ...
                        By default it reads no file outside the blob.
   --allow              what else it may do, as A,B: read_files (any file), write_files, network, an op's name
   --overwrite          let convert replace what is at OUT
+  --columns            the columns of Parquet to read, as A,B
+  --text               the string fields to write to Parquet as text, as A,B
   --client             the client of a store, in place of CLIENT
   --compression        none (the default) or deflate
   --saved_compression  GZIP or SNAPPY, if Dataset.save was given one
@@ -57,7 +61,7 @@ _COMMANDS = {
     "head": _Command(1, 2, ("n", "client", *_POLICY)),
     "verify": _Command(1, math.inf, _POLICY),
     "diff": _Command(2, 2, ()),
-    "convert": _Command(2, 2, ("compression", "saved_compression", "overwrite", *_POLICY)),
+    "convert": _Command(2, 2, ("compression", "saved_compression", "overwrite", "key", "columns", "text", *_POLICY)),
 }
 
 
@@ -67,8 +71,10 @@ def _define_flags() -> flags.FlagValues:
         flags.DEFINE_bool(name, False, "", flag_values=values)
     flags.DEFINE_bool("help", False, "", short_name="h", flag_values=values)
     flags.DEFINE_integer("n", 5, "", lower_bound=0, flag_values=values)
-    for name in ("by", "client"):
+    for name in ("by", "client", "key"):
         flags.DEFINE_string(name, None, "", flag_values=values)
+    for name in ("columns", "text"):
+        flags.DEFINE_list(name, None, "", flag_values=values)
     for name in ("allow", "read_from"):
         flags.DEFINE_multi_string(name, [], "", flag_values=values)
     flags.DEFINE_enum("compression", "none", ["none", "deflate"], "", flag_values=values)
@@ -91,7 +97,7 @@ def main(arguments: Sequence[str]) -> int:
     except flags.Error as error:
         _report("error", f"{error} (see {PROGRAM} --help)")
         return 2
-    with warnings.catch_warnings(record=True) as caught, _silenced():
+    with warnings.catch_warnings(record=True) as caught, _progress_on_stderr(), _silenced():
         commands = importlib.import_module("dataset_serialization._cli.commands")
         outcome = commands.run(words[0], words[1:], options)
     outcome.show()
@@ -124,6 +130,14 @@ def _options_for(words: list[str], values: flags.FlagValues) -> dict[str, Any]:
 def _report(kind: str, message: str) -> None:
     """Prints an error or a warning on stderr, as one escaped line."""
     print(f"{PROGRAM}: {kind}: {printable(' '.join(message.split()))}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _progress_on_stderr() -> Iterator[None]:
+    """Gives progress bars their own way to the terminal, which `_silenced` leaves open."""
+    progress = importlib.import_module("dataset_serialization._progress")
+    with open(os.dup(2), "w", errors="replace") as terminal, progress.drawing_on(terminal):
+        yield
 
 
 @contextlib.contextmanager

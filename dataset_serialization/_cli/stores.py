@@ -1,4 +1,7 @@
-"""Implements the subcommands for stores, and draws a store's summary with its charts."""
+"""Implements the subcommands for stores, and draws a store's summary with its charts.
+
+What needs TensorFlow is imported only when it is called, so that `inspect` answers at once.
+"""
 
 import collections
 import contextlib
@@ -10,22 +13,24 @@ import rich.cells
 import rich.console
 import rich.filesize
 import rich.table
-import tensorflow as tf
 from rich.text import Text
 
-from dataset_serialization import _options, _presentation
+from dataset_serialization import _options
 from dataset_serialization._container import notes
-from dataset_serialization._errors import printable
+from dataset_serialization._errors import CorruptDataError, SerializationError, printable
 from dataset_serialization._io import file_io
 from dataset_serialization._options import Policy
+from dataset_serialization._progress import progress
+from dataset_serialization._rows.form import Form
 from dataset_serialization._store import opening
-from dataset_serialization._store.core import stored
+from dataset_serialization._store.array_store import ArrayStore
+from dataset_serialization._store.core import labels, stored
+from dataset_serialization._store.core.selection import Selection
 from dataset_serialization._store.core.source import ClientSource
-from dataset_serialization._store.datasets import copying, labels, verification
-from dataset_serialization._store.datasets.loading import Loader
-from dataset_serialization._structure import codec
+from dataset_serialization._structure import plain_codec
 
 _DEFAULT_POLICY = Policy()
+_MOST_LABELS = 100_000
 _BINS = 10
 _BAR_WIDTH = 40
 _SPANS_SHOWN = 8
@@ -53,7 +58,7 @@ def _summary(source: ClientSource, by: str | None, policy: Policy) -> dict[str, 
     counts = collections.Counter(entry.facts.cardinality for entry in source.scan())
     return {
         **source.storage_facts(),
-        "element_spec": None if spec is None else _presentation.describe_spec(codec.decode(spec, stand_ins=True)),
+        "element_spec": None if spec is None else _describe_spec(spec),
         "clients": counts.total(),
         "rounds": {run: source.rounds(run) for run in source.runs()},
         "metadata": notes.for_display(stored.unpack_metadata(source.metadata_bytes())),
@@ -62,8 +67,77 @@ def _summary(source: ClientSource, by: str | None, policy: Policy) -> dict[str, 
             "histogram": _histogram({size: count for size, count in counts.items() if size >= 0}),
             **{label: counts[size] for size, label in _UNCOUNTED.items()},
         },
-        **({} if by is None else {"labels": {"field": by, **labels.distribution(source, by, policy)}}),
+        **({} if by is None else {"labels": {"field": by, **_labels(source, by, policy)}}),
     }
+
+
+def _labels(source: ClientSource, field: str, policy: Policy) -> dict[str, Any]:
+    """Returns the `classes` of a label, and how many examples of each all the `clients` have."""
+    if source.spec_document() is None:
+        raise ValueError("The store has no clients, so it has no fields.")
+    try:
+        return _distribution(ArrayStore(Selection(source))._count_labels(field), field, source.count())
+    except CorruptDataError:
+        raise
+    except SerializationError:  # A client is more than its rows, and has to be run.
+        from dataset_serialization._store.datasets import labels as labels_of_datasets
+        from dataset_serialization._store.datasets.loading import Loader
+        from dataset_serialization._structure import codec
+
+    spec, loader = codec.decode(source.spec_document(), stand_ins=True), Loader(policy, stand_ins=True)
+    return _distribution(labels_of_datasets.count(Selection(source), loader, spec, field), field, source.count())
+
+
+def _distribution(clients: Iterable[tuple[str, labels.Counts]], field: str, total: int) -> dict[str, Any]:
+    """Collects the counts of `total` clients as JSON, with each label as text."""
+    found: dict[str, dict[str, int]] = {}
+    classes: set[Any] = set()
+    with progress("Counting labels", total) as advance:
+        for client_id, counts in clients:
+            classes.update(counts)
+            if len(classes) > _MOST_LABELS:
+                raise ValueError(f"{field!r} has more than {_MOST_LABELS:,} values, so it is no label.")
+            found[client_id] = {_label_text(label): size for label, size in counts.items()}
+            advance(1)
+    return {"classes": list(map(_label_text, sorted(classes, key=labels.sort_key))), "clients": found}
+
+
+def _label_text(label: Any) -> str:
+    return label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
+
+
+def _describe_spec(document: Any) -> str:
+    """Returns what `_presentation.describe_spec` does. Only a spec that plain rows cannot have needs TensorFlow."""
+    try:
+        Form(document)  # Checks the JSON.
+        return _describe_node(document)
+    except SerializationError:
+        from dataset_serialization import _presentation
+        from dataset_serialization._structure import codec
+
+        return _presentation.describe_spec(codec.decode(document, stand_ins=True))
+
+
+def _describe_node(node: Any) -> str:
+    """Returns a node of an element spec's JSON in a short form, such as `{'x': float32[?, 784]}`."""
+    kind = node["type"]
+    if kind == "none":
+        return "None"
+    if kind == "dataset":
+        return f"Dataset({_describe_node(node['state'][0])})"
+    if kind in ("tensor", "ragged", "sparse"):
+        [leaf] = Form(node).leaves
+        sizes = ["..."] if leaf.shape is None else ["?" if size is None else str(size) for size in leaf.shape]
+        return f"{'' if kind == 'tensor' else f'{kind} '}{leaf.dtype}[{', '.join(sizes)}]"
+    items = list(map(_describe_node, node["items"]))
+    if kind in plain_codec.MAPPING_KINDS:
+        keys = [plain_codec.Decoder(stand_ins=True).decode(key, 0) for key in node["keys"]]
+        return "{" + ", ".join(f"{key!r}: {item}" for key, item in zip(keys, items, strict=True)) + "}"
+    if kind == "tuple":
+        return f"({', '.join(items)}{',' * (len(items) == 1)})"
+    if node.get("fields"):
+        items = [f"{name}={item}" for name, item in zip(node["fields"], items, strict=True)]
+    return f"{node['class']['name']}({', '.join(items)})"
 
 
 def render(summary: dict[str, Any]) -> rich.console.RenderableType:
@@ -93,12 +167,16 @@ def render(summary: dict[str, Any]) -> rich.console.RenderableType:
 
 def verify(path: file_io.Path, allow: Iterable[str], read_from: _options.ReadFrom = ()) -> None:
     """Checks every checksum and the audit, for clients and pinned rounds. The error names those that fail."""
+    from dataset_serialization._store.datasets import verification
+
     with contextlib.closing(opening.open_source(path)) as source:
         verification.verify(source, _options.permissions(allow, read_from))
 
 
-def client(path: file_io.Path, client_id: str, policy: Policy) -> tf.data.Dataset:
+def client(path: file_io.Path, client_id: str, policy: Policy) -> Any:
     """Returns a client's dataset, with a placeholder for each class of its elements that is not loaded."""
+    from dataset_serialization._store.datasets.loading import Loader
+
     with contextlib.closing(opening.open_source(path)) as source:
         if not source.find([client_id]):
             raise ValueError(f"The store has no client {client_id!r}.")
@@ -107,6 +185,8 @@ def client(path: file_io.Path, client_id: str, policy: Policy) -> tf.data.Datase
 
 def convert(path: file_io.Path, target: file_io.Path, compression: str | None, overwrite: bool = True) -> None:
     """Writes the store's clients and pinned rounds in today's format. With `overwrite`, `target` may be itself."""
+    from dataset_serialization._store.datasets import copying
+
     with contextlib.closing(opening.open_source(path)) as source:
         copying.convert(source, target, _options.WriterOptions(None, compression=compression), overwrite)
 

@@ -1,13 +1,14 @@
 """Opens the rows of a blob through its manifest alone, with no TensorFlow."""
 
 import dataclasses
+import functools
 import hashlib
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from dataset_serialization import _pickling
-from dataset_serialization._container import manifest, tensors
+from dataset_serialization._container import manifest, notes, tensors
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._errors import CorruptDataError, SerializationError, parsing
 from dataset_serialization._io import memory, urls
@@ -117,4 +118,10 @@ def _rows(archive: Archive, origin: Any, verify: bool) -> Rows:
         if verify:
             archive.check_the_rest()
             checking.check(form.leaves, table)
-    return Rows(form, table, origin)
+    return Rows(form, table, origin, functools.partial(_attributes, archive))
+
+
+def _attributes(archive: Archive) -> dict[str, Any]:
+    """Returns the attributes of the dataset that the blob was written from."""
+    encoded = archive.read(notes.ATTRIBUTES, notes.MAX_BYTES) if notes.ATTRIBUTES in archive.members else b""
+    return notes.decode(encoded, "the dataset's attributes")

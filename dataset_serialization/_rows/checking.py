@@ -79,12 +79,12 @@ def _check_splits(values: Column, nested_splits: Sequence[Column]) -> None:
         rows = np.diff(offsets) - 1
 
 
-def as_vectors(column: Any) -> tuple[np.ndarray, np.ndarray]:
+def as_vectors(column: Any) -> tuple[Any, np.ndarray]:
     """Returns the values of a column of vectors, end to end, and their offsets."""
     if isinstance(column, Varying):
-        return np.asarray(column.values), column.offsets
+        return column.values, column.offsets
     count, length = column.values.shape
-    return column.values.reshape(count * length), np.arange(count + 1) * length
+    return column.values.reshape((count * length,)), np.arange(count + 1) * length
 
 
 def lengths(column: Any) -> np.ndarray:

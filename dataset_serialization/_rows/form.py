@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from dataset_serialization import _pickling
 from dataset_serialization._errors import SerializationError, parsing
 from dataset_serialization._rows import leaves as leaf_kinds
 from dataset_serialization._rows.leaves import Leaf
@@ -41,7 +42,7 @@ class Form:
             self.build = self._builder(element_spec, depth)
 
     def __reduce__(self) -> Any:
-        return _form_of_text, (json.dumps(self.element_spec),)
+        return _pickling.unpickle_form, (json.dumps(self.element_spec),)
 
     @functools.cached_property
     def packer(self) -> Packer:
@@ -124,7 +125,7 @@ class Form:
 
 @functools.lru_cache(maxsize=16)
 def _form_of_text(element_spec: str) -> Form:
-    """Restores a pickled `Form`. Stored pickles name this function, so it must not move."""
+    """Restores a pickled `Form`. The pickles of release 2 name this function, so it must not move."""
     return Form(json.loads(element_spec))
 
 

@@ -1,11 +1,12 @@
 """Reads the elements of a table as NumPy arrays, in their containers."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from dataset_serialization import _pickling
 from dataset_serialization._rows import leaves as leaf_kinds
 from dataset_serialization._rows import strings
 from dataset_serialization._rows.batching import Schedule
@@ -38,7 +39,11 @@ class Origin(Protocol):
     Its `str` must be the same in every process.
     """
 
-    def reopen(self) -> "Rows": ...
+    def reopen(self) -> "Rows":
+        """Returns the rows again."""
+
+    def reduction(self) -> tuple[Any, ...]:
+        """Returns the function of `_pickling` that reopens the rows, and its arguments."""
 
 
 class Rows:
@@ -48,10 +53,16 @@ class Rows:
     whose shape differs between the elements of the dataset is an array of objects.
     """
 
-    __slots__ = ("_form", "_origin", "_table")
+    __slots__ = ("_form", "_origin", "_read_attributes", "_table")
 
-    def __init__(self, form: Form, table: Table, origin: Origin | None = None) -> None:
-        self._form, self._table, self._origin = form, table, origin
+    def __init__(
+        self,
+        form: Form,
+        table: Table,
+        origin: Origin | None = None,
+        read_attributes: Callable[[], Mapping[str, Any]] | None = None,
+    ) -> None:
+        self._form, self._table, self._origin, self._read_attributes = form, table, origin, read_attributes
 
     def __len__(self) -> int:
         return self._table.count
@@ -113,8 +124,12 @@ class Rows:
 
     def __reduce__(self) -> Any:
         if self._origin is not None:
-            return _reopen, (self._origin,)
-        return from_packed, (self._form, self._form.packer.pack(self._table))
+            return self._origin.reduction()
+        return _pickling.unpickle_packed_rows, (self._form, self._form.packer.pack(self._table))
+
+    def _contents(self) -> tuple[Any, Table, Mapping[str, Any]]:
+        """Returns the JSON of the element spec, the columns, and the attributes of the dataset that was written."""
+        return self._form.element_spec, self._table, self._read_attributes() if self._read_attributes else {}
 
     def _element(self, index: int) -> Any:
         columns = iter(self._table.columns)
@@ -170,12 +185,12 @@ for _class in (Ragged, Sparse, Rows):
 
 
 def from_packed(form: Form, data: bytes) -> Rows:
-    """Returns the rows in a packed table. Stored pickles name this function, so it must not move."""
+    """Returns the rows in a packed table. The pickles of release 2 name this function, so it must not move."""
     return Rows(form, form.packer.unpack(data))
 
 
 def _reopen(origin: Origin) -> Rows:
-    """Restores rows that were pickled as their origin. Stored pickles name this function, so it must not move."""
+    """Restores rows that were pickled as their origin. Only the pickles of release 2 call this."""
     return origin.reopen()
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from dataset_serialization._errors import CorruptDataError
 
 _CHECKED_AT_ONCE = 2**20
+_INDEXED_AT_ONCE = 2**20  # Indexing takes 24 bytes for each value, which may be one byte.
 _LONG_SPAN = 64  # From this many values on, copying a span as a whole is faster than indexing each value.
 
 
@@ -65,8 +66,13 @@ def positions_in(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
 
 def take_spans(values: Any, starts: np.ndarray, stops: np.ndarray) -> Any:
     """Returns the values of the spans, end to end."""
-    if isinstance(values, np.ndarray) and (stops - starts).sum() > _LONG_SPAN * len(starts):
+    total = int((stops - starts).sum())
+    if isinstance(values, np.ndarray) and total > _LONG_SPAN * len(starts):
         return np.concatenate([values[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)])
+    if isinstance(values, np.ndarray) and total > _INDEXED_AT_ONCE:
+        half = len(starts) // 2
+        halves = take_spans(values, starts[:half], stops[:half]), take_spans(values, starts[half:], stops[half:])
+        return np.concatenate(halves)
     return values[positions_in(starts, stops)]
 
 

@@ -6,12 +6,13 @@ column's `row` returns the value of one row.
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from dataset_serialization._errors import CorruptDataError
+from dataset_serialization._io import memory
 from dataset_serialization._rows import leaves as leaf_kinds
 from dataset_serialization._rows import strings
 from dataset_serialization._rows.leaves import Leaf
@@ -133,6 +134,27 @@ class Table:
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in describe(self)[1])
+
+    def pieces(self, most_bytes: int) -> Iterator["Table"]:
+        """Yields the rows in slices of at most `most_bytes`, or of one row, however uneven the rows are."""
+        size = self.nbytes
+        if size <= most_bytes or self.count <= 1:
+            yield self
+            return
+        rows = max(1, self.count * (most_bytes * 3 // 4) // size)
+        for start in range(0, self.count, rows):
+            yield from self[start : min(self.count, start + rows)].pieces(most_bytes)
+
+    def mapped_files(self) -> list[memory.FileMap]:
+        """Returns the memory maps that its arrays are views of."""
+        arrays = describe(self)[1]
+        buffers = [part for a in arrays for part in ((a.offsets, a.data) if isinstance(a, Strings) else (a,))]
+        return list(dict.fromkeys(filter(None, map(memory.map_behind, buffers))))
+
+    def forget_pages(self) -> None:
+        """Drops the mapped files from the process's resident memory, so that a pass over them does not add up."""
+        for mapped in self.mapped_files():
+            mapped.forget(0, len(mapped))
 
 
 def _stored_form(array: Array) -> Array:

@@ -1,16 +1,19 @@
 """The `dataset-serialization` command."""
 
+import collections
 import contextlib
 import io
 import json
 import os
 import sys
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
+from dataset_serialization import _presentation, _progress
 from dataset_serialization._cli import main
 from tests import support
 from tests.pipelines import write_text
@@ -46,6 +49,32 @@ class CommandTest(support.TestCase):
         self.assertEqual(result.returncode, 0)
         self.assertIn(expected, result.stdout)
         self.assertNotIn("tensorflow", result.stderr)
+
+    def test_inspects_a_store_of_rows_without_tensorflow(self):
+        pair = collections.namedtuple("Pair", ["r", "s"])
+        rows = D.range(2).map(
+            lambda n: {"y": n, 'a"': (pair(tf.ragged.range([n]), tf.sparse.from_dense([n])),), "z": None}
+        )
+        with ds.ClientStore(path := self.folder() / "store", "w", record="all") as store:
+            store["ann"] = rows
+        result = support.python("-X", "importtime", "-m", "dataset_serialization", "inspect", "--json", "--by=y", path)
+        summary = json.loads(result.stdout)
+        self.assertEqual(summary["element_spec"], _presentation.describe_spec(rows.element_spec))
+        self.assertEqual(summary["labels"]["clients"], {"ann": {"0": 1, "1": 1}})
+        self.assertNotRegex(result.stderr, "tensorflow|pyarrow")
+
+    def test_convert_shows_progress_on_a_terminal(self):
+        source, (screen, terminal), saved_stderr = self.saved(D.range(3)), os.openpty(), os.dup(2)
+        for descriptor in screen, terminal, saved_stderr:
+            self.addCleanup(os.close, descriptor)
+        os.dup2(terminal, 2)
+        try:
+            with mock.patch.object(_progress, "_QUIET_SECONDS", -1), mock.patch.dict(os.environ, TERM="xterm"):
+                self.output("convert", source, self.folder() / "rows.parquet")
+        finally:
+            os.dup2(saved_stderr, 2)
+        os.set_blocking(screen, False)
+        self.assertIn(b"Writing rows", os.read(screen, 4096))
 
     def test_real_process_prints_only_the_result(self):
         def noisy(x):

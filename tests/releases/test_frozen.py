@@ -22,7 +22,7 @@ sys.modules["tests.test_type_specs"] = test_type_specs
 
 WRITERS = ("tensorflow-2.14.1", "tensorflow-2.22.0")
 WRITERS_OF_2 = ("tensorflow-2.14.1", "tensorflow-2.22.1")
-SUBMODULES = ("arrays", "composite", "federated", "partitioners", "sparse", "tensor_json", "type_specs")
+SUBMODULES = ("arrays", "composite", "federated", "partitioners", "sparse", "tables", "tensor_json", "type_specs")
 
 
 class FrozenTest(support.TestCase):

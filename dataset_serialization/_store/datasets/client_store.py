@@ -178,10 +178,10 @@ class ClientStore(ClientView, MutableMapping[str, tf.data.Dataset]):
     def add_partitioned(self, pooled: Any, key_fn: Any, *, drop_key: bool = False, if_exists: str = "error") -> None:
         """Writes one client for each key, in one transaction. Each client's elements keep their order.
 
-        A dataset is read once. Its elements wait in a temporary file, so memory holds only their keys or labels.
+        A dataset or a table is read once. Its rows wait in a temporary file, so memory holds only their keys or labels.
 
         Args:
-            pooled: a finite dataset, a nest of arrays whose first axis counts the examples, or a pandas `DataFrame`.
+            pooled: a finite dataset, a nest of arrays whose first axis counts the examples, or a table (see `tables`).
             key_fn: the name of a field, one of `dataset_serialization.partitioners`, or a function. That is given an
                 element as `Dataset.map` would give it; one that TensorFlow cannot trace is called eagerly, which is
                 slower. A key is one string or integer, whose text is the id.

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import os
+from collections.abc import Callable
 
 from dataset_serialization import _reader
 from dataset_serialization._compat import version_1
@@ -31,18 +32,24 @@ def convert(source: ClientSource, target: file_io.Path, options: WriterOptions, 
     rewrite = functools.partial(_rewritten, options=options)
     if opening.names_a_folder(name := file_io.as_text(target)):
         return published.publish(source, urls.Endpoint(name), overwrite, rewrite)
-    path = os.path.realpath(target)
+    # The read begins under the write's lock, so converting a store in place loses nobody's change.
+    replace_file(name, overwrite, lambda store, writer: sink.copy(source, writer, rewrite, "Converting clients"))
+
+
+def replace_file(name: str, overwrite: bool, fill: Callable[[SqliteStore, Writer], object]) -> None:
+    """Makes a store in a file, all or nothing. `fill` is given the empty store, inside one transaction."""
+    path = os.path.realpath(name)
     parent = os.path.dirname(path)
     if os.path.exists(path):
         if not overwrite:
             raise FileExistsError(errno.EEXIST, "The file exists. Pass --overwrite to replace it", name)
-        return _fill(source, path, rewrite)
+        return _fill(path, fill)
     if not os.path.isdir(parent):
         raise FileNotFoundError(errno.ENOENT, "The folder for the store does not exist", name)
     # In a temporary folder until it is whole. A later write in `parent` removes what a killed one left.
-    folder, remove_folder = temporary.new_folder(source, parent)
+    folder, remove_folder = temporary.new_folder(fill, parent)
     try:
-        _fill(source, unfinished := os.path.join(folder, "store"), rewrite)
+        _fill(unfinished := os.path.join(folder, "store"), fill)
         if store_file.size_at(f"{unfinished}-wal"):
             raise OSError(errno.EIO, "The new store could not be closed: the disk may be full or failing", name)
         if not os.path.exists(path):  # Other programs would replay a deleted store's log into the new one.
@@ -53,13 +60,12 @@ def convert(source: ClientSource, target: file_io.Path, options: WriterOptions, 
         remove_folder()
 
 
-def _fill(source: ClientSource, path: str, rewrite: sink.Rewrite) -> None:
+def _fill(path: str, fill: Callable[[SqliteStore, Writer], object]) -> None:
     """Replaces the contents of the SQLite store at `path`, in one transaction."""
 
     def replace_contents(writer: Writer) -> None:
         writer.erase()
-        # The read begins under the write's lock, so converting a store in place loses nobody's change.
-        sink.copy(source, writer, rewrite, "Converting clients")
+        fill(store, writer)
 
     with contextlib.closing(SqliteStore(path, writable=True, create=True)) as store:
         store.atomically(replace_contents)

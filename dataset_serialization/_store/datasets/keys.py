@@ -1,12 +1,14 @@
 """Reads the key or the label of each pooled element, from a field or from a function."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from dataset_serialization._misuse import full_name
 from dataset_serialization._progress import progress
 from dataset_serialization._rows.strings import Strings
 from dataset_serialization._rows.table import Stacked
@@ -15,8 +17,9 @@ from dataset_serialization._store.datasets.pooled import Field, Pooled
 from dataset_serialization._structure import containers
 from dataset_serialization._tensorflow import datasets, specs, variants
 
+_TENSOR_AS_TEXT = re.compile(r"tf\.Tensor(\(.*, |: )shape=\(", re.DOTALL)
 _AT_ONCE = 2**14
-_NUMBERS_AT_ONCE = 2**21  # Python handles each distinct key once for each such batch.
+_NUMBERS_AT_ONCE = 2**20  # Python handles each distinct key once for each such batch.
 
 
 class Reader:
@@ -37,25 +40,36 @@ class Reader:
         elif isinstance(given, (str, bytes, int, np.integer)):
             self.field = pooled.find_field(element_spec, given, what)
         else:
-            raise TypeError(f"{what} must be a function, a field's name or a partitioner, not {type(given).__name__}.")
+            raise TypeError(f"{what} must be a function, a field's name or a partitioner, not {full_name(given)}.")
 
     def read(self, examples: Pooled) -> tuple[list[Any], np.ndarray]:
-        """Returns the distinct values in order, and each element's rank among them. Text is `bytes`."""
+        """Returns the distinct values in order, and each element's rank among them. Text is `bytes`.
+
+        The ranks have the smallest unsigned dtype that holds them, as there is one in memory for every element.
+        """
         found: dict[Any, int] = {}
-        numbers = np.empty(examples.table.count, np.int64)
+        numbers = np.empty(examples.table.count, np.uint8)  # Of each value, in the order in which they were found.
         start = 0
         with progress(f"Reading {self.what}", len(numbers)) as advance:
             for batch in self._batches(examples):
-                distinct, ranks = _distinct(batch)
-                if any(value != value for value in distinct):
-                    name = self.what if self.field is None else f"The field {self.field.name!r}"
-                    raise ValueError(f"{name} has a missing value (NaN). Fill it, or drop those rows.")
+                distinct, positions = _distinct(batch)
+                self._refuse_missing(distinct, positions, start)
                 known = np.array([found.setdefault(value, len(found)) for value in distinct], np.int64)
-                numbers[start : start + len(ranks)] = known[ranks]
-                start += len(ranks)
-                advance(len(ranks))
+                numbers = numbers.astype(np.min_scalar_type(len(found)), copy=False)
+                numbers[start : start + len(positions)] = known[positions]
+                start += len(positions)
+                advance(len(positions))
+                examples.table.forget_pages()
         in_order = sorted(found, key=lambda value: (isinstance(value, bytes), value))
-        return in_order, np.argsort([found[value] for value in in_order])[numbers]
+        return in_order, renumbered(numbers, np.argsort([found[value] for value in in_order]))
+
+    def _refuse_missing(self, distinct: list[Any], positions: np.ndarray, first_row: int) -> None:
+        """Raises `ValueError` if a batch has a NaN. `distinct` and `positions` are what `_distinct` returns."""
+        for position, value in enumerate(distinct):
+            if value != value:
+                name = self.what if self.field is None else f"The field {self.field.name!r}"
+                row = first_row + int(np.argmax(positions == position))
+                raise ValueError(f"{name} has a missing value (NaN) in row {row}. Fill it, or drop those rows.")
 
     def _call(self, flat: Iterable[tf.Tensor]) -> Any:
         """Calls the user's function on an element's flat tensors, as `Dataset.map` would."""
@@ -108,6 +122,15 @@ class Reader:
             yield batch
 
 
+def renumbered(numbers: np.ndarray, new_numbers: Any) -> np.ndarray:
+    """Replaces each number `n` by `new_numbers[n]`, in place, and returns the array."""
+    new_numbers = np.asarray(new_numbers, numbers.dtype)
+    for start in range(0, len(numbers), _NUMBERS_AT_ONCE):
+        part = numbers[start : start + _NUMBERS_AT_ONCE]
+        part[:] = new_numbers[part]
+    return numbers
+
+
 def _mapped(elements: tf.data.Dataset, traced: Any) -> tf.data.Dataset:
     """Returns the dataset of the traced function's results."""
     # It runs in one thread where it can, since handing an element to another costs more than most keys.
@@ -152,6 +175,11 @@ def _plain(result: Any, what: str) -> Any:
     if isinstance(value, (np.ndarray, np.generic)) and pooled.is_one_value(value.shape, what):
         value = value.item()
     if isinstance(value, str):
+        if what == "key_fn" and _TENSOR_AS_TEXT.search(value):
+            raise ValueError(
+                f"key_fn gave {value!r:.100}, which is how a tensor prints. Return the tensor itself, or take its "
+                "value with .numpy() first."
+            )
         return value.encode("utf-8", "surrogatepass")
     if not isinstance(value, (bytes, int, float)):
         raise pooled.not_one_value(what, value)

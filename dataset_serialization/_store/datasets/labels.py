@@ -7,17 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from dataset_serialization._graph.ir import arrays
-from dataset_serialization._options import DEFAULT_MAX_ELEMENTS, Policy
-from dataset_serialization._progress import progress
+from dataset_serialization._options import DEFAULT_MAX_ELEMENTS
 from dataset_serialization._store.core import arguments, labels
 from dataset_serialization._store.core.selection import Selection
-from dataset_serialization._store.core.source import ClientSource
 from dataset_serialization._store.datasets import decoding
 from dataset_serialization._store.datasets.loading import Loader
-from dataset_serialization._structure import codec
 from dataset_serialization._tensorflow import specs
-
-_MOST_CLASSES = 100_000
 
 
 def count(clients: Selection, loader: Loader, element_spec: Any, by: str | int) -> Iterator[tuple[str, labels.Counts]]:
@@ -53,25 +48,3 @@ def _values(dataset: tf.data.Dataset, position: int) -> Iterator[np.ndarray]:
 def _as_array(tensor: tf.Tensor) -> np.ndarray:
     # NumPy's own dtype for one string would drop the NULs at its end.
     return np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
-
-
-def distribution(source: ClientSource, field: str, policy: Policy) -> dict[str, Any]:
-    """Returns, as JSON, the `classes` in order, and for each of the `clients` how many examples it has of each."""
-    document = source.spec_document()
-    if document is None:
-        raise ValueError("The store has no clients, so it has no fields.")
-    spec, loader = codec.decode(document, stand_ins=True), Loader(policy, stand_ins=True)
-    found: dict[str, dict[str, int]] = {}
-    classes: set[Any] = set()
-    with progress("Counting labels", source.count()) as advance:
-        for client_id, counts in count(Selection(source), loader, spec, field):
-            classes.update(counts)
-            if len(classes) > _MOST_CLASSES:
-                raise ValueError(f"{field!r} has more than {_MOST_CLASSES:,} values, so it is no label.")
-            found[client_id] = {_text(label): size for label, size in counts.items()}
-            advance(1)
-    return {"classes": list(map(_text, sorted(classes, key=labels.sort_key))), "clients": found}
-
-
-def _text(label: Any) -> str:
-    return label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)

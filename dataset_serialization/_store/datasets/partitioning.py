@@ -9,26 +9,24 @@ import tensorflow as tf
 
 from dataset_serialization._graph.ir import arrays
 from dataset_serialization._graph.runtime import restored
-from dataset_serialization._io import memory
 from dataset_serialization._options import WriterOptions
-from dataset_serialization._progress import progress
 from dataset_serialization._rows import leaves as leaf_kinds
-from dataset_serialization._rows import strings, writing
-from dataset_serialization._rows import table as tables
+from dataset_serialization._rows import writing
 from dataset_serialization._rows.table import Table
 from dataset_serialization._saved_model.traits import Traits
-from dataset_serialization._store.core import arguments, stored_rows
+from dataset_serialization._store.core import arguments, stored, stored_rows
 from dataset_serialization._store.core.stored import Stored
 from dataset_serialization._store.core.stored_rows import RowsFormat
 from dataset_serialization._store.datasets import batches, decoding, encoding, keys, loading, pooled, splitting
 from dataset_serialization._store.datasets.loading import Loader
 from dataset_serialization._store.datasets.pooled import Pooled
-from dataset_serialization._store.partitioning.schemes import Partition, Partitioner
+from dataset_serialization._store.partitioning import grouping
+from dataset_serialization._store.partitioning.grouping import Assignment
+from dataset_serialization._store.partitioning.schemes import Partitioner
 from dataset_serialization._store.sqlite.store import SqliteStore, Writer
 from dataset_serialization._structure import codec, coercion
 from dataset_serialization._tensorflow import datasets, runtime, specs
 
-_GATHERED_BYTES = 2**22
 _CHOICES = 'Pass if_exists="replace" to replace them, or "append" to add to them.'
 
 
@@ -44,7 +42,8 @@ def add(
     """Writes one client for each key, in one transaction. The arguments are those of `add_partitioned`."""
     _check_options(key_fn, drop_key, if_exists)
     with runtime.on_host():
-        examples, client_ids, partition = _assign(given, key_fn, drop_key)
+        examples, assignment = _assign(given, key_fn, drop_key)
+        client_ids = assignment.client_ids
 
         def write(writer: Writer) -> None:
             if isinstance(key_fn, Partitioner):
@@ -57,7 +56,7 @@ def add(
 
             def clients() -> Iterator[tuple[str, Stored]]:
                 remaining = iter(client_ids)
-                for rows, bounds in _grouped(table, partition):
+                for rows, bounds in grouping.by_client(rows_format.leaves, table, assignment):
                     fresh = rows_format.write_runs(rows, bounds, options)
                     for (start, stop), client_id in zip(itertools.pairwise(bounds), remaining, strict=False):
                         try:
@@ -71,6 +70,7 @@ def add(
                         yield client_id, client
 
             writer.put_many(clients())
+            _note_class_names(store, writer, examples)
 
         if client_ids:
             store.atomically(write)
@@ -98,73 +98,66 @@ def _check_options(key_fn: Any, drop_key: bool, if_exists: str) -> None:
         raise ValueError("drop_key removes the field that is the key, so key_fn must be the name of a field.")
 
 
-def _assign(given: Any, key_fn: Any, drop_key: bool) -> tuple[Pooled, list[str], Partition]:
-    """Returns the examples to store, the ids in sorted order, and the examples of each."""
+def _assign(given: Any, key_fn: Any, drop_key: bool) -> tuple[Pooled, Assignment]:
+    """Returns the examples to store, and the client of each. A dataset is read only once `key_fn` has been checked."""
     if datasets.is_dataset(given):
         pooled.check_dataset(given)
-        count = int(given.cardinality())
-    else:
-        given = pooled.of_arrays(given)
-        count = given.table.count
-    if isinstance(key_fn, Partitioner):
-        labels = None if key_fn.label is None else keys.Reader(given.element_spec, key_fn.label, "label")
-        if count >= 0:
-            key_fn.check_count(count)
-        examples = given if isinstance(given, Pooled) else pooled.of_dataset(given)
-        key_fn.check_count(examples.table.count)
-        classes, ranks = labels.read(examples) if labels else ([], np.zeros(examples.table.count, np.int64))
-        keys.check_are_classes(classes)
-        return examples, key_fn.client_ids(), key_fn.partition(classes, ranks)
+    elif not isinstance(given, Pooled):
+        given = pooled.of_data(given)
+    return _by_partitioner(given, key_fn) if isinstance(key_fn, Partitioner) else _by_key(given, key_fn, drop_key)
+
+
+def _by_partitioner(given: Pooled | tf.data.Dataset, partitioner: Partitioner) -> tuple[Pooled, Assignment]:
+    """Lets a partitioner deal out the examples."""
+    labels = None if partitioner.label is None else keys.Reader(given.element_spec, partitioner.label, "label")
+    if not isinstance(given, Pooled) and (count := int(given.cardinality())) >= 0:
+        partitioner.check_count(count)
+    examples = given if isinstance(given, Pooled) else pooled.of_dataset(given)
+    partitioner.check_count(examples.table.count)
+    classes, ranks = labels.read(examples) if labels else ([], np.zeros(examples.table.count, np.uint8))
+    keys.check_are_classes(classes)
+    partition = partitioner.partition(classes, ranks.astype(np.int64))
+    return examples, Assignment.of_partition(partitioner.client_ids(), partition, examples.table.count)
+
+
+def _by_key(given: Pooled | tf.data.Dataset, key_fn: Any, drop_key: bool) -> tuple[Pooled, Assignment]:
+    """Gives each example to the client that its key names."""
     reader = keys.Reader(given.element_spec, key_fn, "key_fn")
     examples = given if isinstance(given, Pooled) else pooled.of_dataset(given)
     values, ranks = reader.read(examples)
     field = None if callable(key_fn) else reader.field
-    times = examples.times.get(examples.column_of(field)) if field else None
-    if times is not None and times.dtype.kind == "M":
-        values = np.char.encode(np.datetime_as_string(np.array(values, "M8[ns]"), "auto")).tolist()
+    if field and field.name in examples.as_keys:
+        values = examples.as_keys[field.name](values)
     names = list(map(keys.to_id, values))
     # In the order of the store's index, where 7 and "7" are one client.
     positions = {name: position for position, name in enumerate(sorted(set(names)))}
-    owners = np.array([positions[name] for name in names], np.int64)[ranks]
-    partition = Partition.of_owners(owners, len(positions))
-    return examples.without(field) if field and drop_key else examples, list(positions), partition
+    owners = keys.renumbered(ranks, [positions[name] for name in names])
+    return examples.without(field) if field and drop_key else examples, Assignment(list(positions), owners)
+
+
+def _note_class_names(store: SqliteStore, writer: Writer, examples: Pooled) -> None:
+    """Adds the names of a table's classes to the store's metadata, unless the user has other `class_names` there."""
+    if examples.imported is not None and (class_names := examples.imported.class_names()):
+        notes = stored.unpack_metadata(store.metadata_bytes())
+        if isinstance(earlier := notes.get("class_names", {}), dict):
+            writer.set_metadata(stored.pack_metadata({**notes, "class_names": {**earlier, **class_names}}))
 
 
 def _fitted(store: SqliteStore, writer: Writer, examples: Pooled, own_spec: Any) -> tuple[Table, RowsFormat]:
     """Returns the rows in the store's spec, which they set if it has none."""
     spec, table, shared = examples.element_spec, examples.table, store.spec_document()
-    if codec.encode(spec) != shared and (shared is not None or own_spec is not None):
+    document = examples.spec_document()
+    if document != shared and (shared is not None or own_spec is not None):
         target = encoding.fit(pooled.to_dataset(table[0:0], spec), shared, own_spec).element_spec
         picks = coercion.leaf_order(spec, target)
         columns = iter(table.columns)
         groups = [[next(columns) for _ in leaf_kinds.fields(arrays.leaves_of(leaf))] for leaf in specs.flatten(spec)]
         spec, table = target, Table(table.count, [column for pick in picks for column in groups[pick]])
+        document = codec.encode(spec) if shared is None else shared
     if shared is None:
-        shared = codec.encode(spec)
+        shared = document
         writer.set_spec(shared)
     return table, stored_rows.for_spec(shared, arrays.leaves_of(spec))
-
-
-def _grouped(table: Table, partition: Partition) -> Iterator[tuple[Table, list[int]]]:
-    """Yields the rows of the next few clients, with the bounds between those clients."""
-    order, offsets, clients = partition.rows, strings.offsets_of(partition.sizes), len(partition.sizes)
-    rows_at_once = max(1, _GATHERED_BYTES * table.count // max(table.nbytes, 1))
-    first = 0
-    with progress("Writing clients", clients) as advance:
-        while first < clients:
-            last = max(first + 1, int(np.searchsorted(offsets, offsets[first] + rows_at_once, "right")) - 1)
-            gathered = table[order[offsets[first] : offsets[last]]]
-            _forget_pages(table)
-            yield gathered, (offsets[first : last + 1] - offsets[first]).tolist()
-            advance(last - first)
-            first = last
-
-
-def _forget_pages(table: Table) -> None:
-    """Keeps the temporary files out of the process's resident memory."""
-    for array in tables.describe(table)[1]:
-        if mapped := memory.map_behind(array.data if isinstance(array, strings.Strings) else array):
-            mapped.forget(0, len(mapped))
 
 
 def _appended(form: Stored, rows: Table, rows_format: RowsFormat, options: WriterOptions, loader: Loader) -> Stored:

@@ -2,22 +2,28 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Any
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
+from dataset_serialization import _misuse
 from dataset_serialization._graph.ir import arrays
 from dataset_serialization._graph.ir.pipeline import Library, Pipeline
 from dataset_serialization._graph.read import binding
 from dataset_serialization._rows import leaves as leaf_kinds
 from dataset_serialization._rows.strings import Strings
-from dataset_serialization._rows.table import Column, Stacked, Table
+from dataset_serialization._rows.table import Table
 from dataset_serialization._store.datasets import decoding, encoding
-from dataset_serialization._store.partitioning import frames
-from dataset_serialization._structure import containers
+from dataset_serialization._structure import codec, containers
 from dataset_serialization._tensorflow import datasets, specs
+
+if TYPE_CHECKING:
+    from dataset_serialization._arrow.importing import Imported
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,12 +33,19 @@ class Pooled:
     Attributes:
         element_spec: that of one example.
         table: the examples.
-        times: the arrays of dates and durations as they were given, by the position of their column.
+        as_keys: for a field that may have come from dates, a function that turns its values into the keys that users
+            expect, such as `b"2024-02-29"`. It is found by the field's name.
+        imported: set if the examples are one table, which knows more about its columns.
     """
 
     element_spec: Any
     table: Table
-    times: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    as_keys: Mapping[Any, Callable[[list[Any]], list[Any]]] = dataclasses.field(default_factory=dict)
+    imported: "Imported | None" = None
+
+    def spec_document(self) -> Any:
+        """Returns the JSON of the element spec. A table's may name classes that are not loaded."""
+        return codec.encode(self.element_spec) if self.imported is None else self.imported.elements()[0]
 
     def column_of(self, field: "Field") -> int:
         """Returns the position of the field's first column in the table."""
@@ -43,6 +56,8 @@ class Pooled:
         """Returns the examples without a field. A class with named fields becomes an `OrderedDict`."""
         spec = self.element_spec
         names, children = containers.children(spec)
+        if self.imported is not None and field.name in self.imported.parts and len(children) > 1:
+            return of_imported(self.imported.without(field.name))
         if isinstance(spec, Mapping):
             kind = collections.OrderedDict if isinstance(spec, collections.OrderedDict) else dict
             rest: Any = kind((name, child) for name, child in spec.items() if name != field.name)
@@ -129,70 +144,81 @@ def to_dataset(table: Table, element_spec: Any, seen_as: Any = None) -> tf.data.
     return binding.bind(pipeline, pipeline)
 
 
-def of_arrays(nest: Any) -> Pooled:
-    """Returns the examples in a nest of arrays, tensors or DataFrames, whose first axis counts them."""
-    nest = _with_columns(nest)
-    leaves = specs.flatten(nest)
-    if not leaves or not all(map(_is_array, leaves)):
-        found = next((type(leaf).__name__ for leaf in leaves if not _is_array(leaf)), "nothing")
-        raise TypeError(f"pooled must be a tf.data.Dataset, a nest of arrays or a DataFrame, but it holds {found}.")
-    names = list(_names(nest, ""))
-    is_tensor = [tf.is_tensor(leaf) and not isinstance(leaf, tf.Variable) for leaf in leaves]
-    given = [
-        leaf if own else frames.to_array(leaf, name) for leaf, name, own in zip(leaves, names, is_tensor, strict=True)
-    ]
-    lengths = {name: array.shape[0] if len(array.shape) else None for name, array in zip(names, given, strict=True)}
-    if len(set(lengths.values())) > 1 or None in lengths.values():
+def of_imported(imported: "Imported") -> Pooled:
+    """Returns the rows of a table that has been read."""
+    document, table = imported.elements()
+    spec = codec.decode(document, stand_ins=True)
+    labels = {name: imported.source.labels.get(name, name) for name in imported.parts}
+    as_keys = {label: functools.partial(imported.as_keys, name) for name, label in labels.items()}
+    return Pooled(spec, table, as_keys, imported)
+
+
+def of_data(given: Any) -> Pooled:
+    """Returns the examples in a table, or in a nest of arrays, tensors and tables whose first axis counts them."""
+    if isinstance(given, (str, os.PathLike)) or _misuse.is_table(given):
+        return _of_table(given)
+    leaves = [given] if _misuse.is_a(given, "datasets", "DatasetDict") else specs.flatten(given)
+    for leaf in leaves or [given]:
+        if not (_misuse.is_table(leaf) or _is_array(leaf)):
+            raise _misuse.wrong_type("pooled must be a tf.data.Dataset, a table or a nest of arrays", leaf)
+    paths = list(_paths(given, ()))
+    names = ["pooled" + "".join(f"[{name!r}]" for name in path) for path in paths]
+    parts = [_of_leaf(leaf, name) for leaf, name in zip(leaves, names, strict=True)]
+    lengths = {name: part.table.count for name, part in zip(names, parts, strict=True)}
+    if len(set(lengths.values())) > 1:
         raise ValueError(f"The arrays of pooled must have one length, but have {lengths}.")
-    parts = [
-        _of_tensor(array) if own else _of_array(array, name)
-        for array, name, own in zip(given, names, is_tensor, strict=True)
-    ]
-    columns: list[Column] = []
-    times = {}
-    for array, (_, own_columns) in zip(given, parts, strict=True):
-        if isinstance(array, np.ndarray) and array.dtype.kind in "mM":
-            times[len(columns)] = array
-        columns += own_columns
-    return Pooled(specs.pack_sequence_as(nest, [spec for spec, _ in parts]), Table(given[0].shape[0], columns), times)
-
-
-def _with_columns(nest: Any) -> Any:
-    """Returns the nest with each DataFrame replaced by a dict of its columns."""
-    if frames.is_pandas(nest, "DataFrame"):
-        return frames.columns_of(nest)
-    if not specs.is_nested(nest):
-        return nest
-    leaves = specs.flatten(nest)
-    return specs.pack_sequence_as(
-        nest, [frames.columns_of(x) if frames.is_pandas(x, "DataFrame") else x for x in leaves]
+    return Pooled(
+        specs.pack_sequence_as(given, [part.element_spec for part in parts]),
+        Table(parts[0].table.count, [column for part in parts for column in part.table.columns]),
+        {path[0]: part.as_keys[()] for path, part in zip(paths, parts, strict=True) if path and () in part.as_keys},
     )
 
 
+def _of_table(table: Any) -> Pooled:
+    """Reads a table. Past a few megabytes, its columns wait in temporary files."""
+    from dataset_serialization._arrow import importing, sources
+
+    return of_imported(importing.read(sources.open_table(table), tempfile.TemporaryFile))
+
+
 def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, (list, range)) or tf.is_tensor(leaf) or hasattr(leaf, "__array__")
+    """Returns whether a leaf is an array. Another library's table is not, though it may offer to be one matrix."""
+    protocols = ("__array__", "__arrow_c_array__", "__arrow_c_stream__")
+    is_array = isinstance(leaf, (list, range)) or tf.is_tensor(leaf) or any(hasattr(leaf, name) for name in protocols)
+    return is_array and not hasattr(type(leaf), "columns")
 
 
-def _names(nest: Any, path: str) -> Iterator[str]:
-    """Yields a name for each leaf, such as `pooled['x']`, for messages."""
+def _paths(nest: Any, path: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+    """Yields the keys and positions that lead to each leaf, in tf.data's flat order."""
     if not specs.is_nested(nest):
-        yield f"pooled{path}"
+        yield path
         return
     names, children = containers.children(nest)
     for name, child in zip(names or range(len(children)), children, strict=True):
-        yield from _names(child, f"{path}[{name!r}]")
+        yield from _paths(child, (*path, name))
 
 
-def _of_array(array: np.ndarray, name: str) -> tuple[tf.TypeSpec, list[Column]]:
-    """Returns the spec of one row of a NumPy array, and the array's columns."""
-    column = frames.to_column(array, name)
-    dtype = "string" if isinstance(column.values, Strings) else column.values.dtype.name
-    if dtype != "string" and dtype not in leaf_kinds.RAW_DTYPES:
-        raise TypeError(f"{name} has the dtype {array.dtype}, which TensorFlow lacks. Convert it first.")
-    return tf.TensorSpec(column.values.shape[1:] if isinstance(column, Stacked) else [None], dtype), [column]
+def _of_leaf(leaf: Any, name: str) -> Pooled:
+    """Returns the rows of one leaf of a nest. A column that may hold dates has its `as_keys` under the name `()`."""
+    if _misuse.is_table(leaf):
+        return _of_table(leaf)
+    if len(getattr(leaf, "shape", [None])) == 0:
+        raise ValueError(f"{name} is one value. Give an array whose first axis counts the examples.")
+    if tf.is_tensor(leaf) and not isinstance(leaf, tf.Variable):
+        return of_dataset(datasets.Dataset.from_tensor_slices(leaf))
+    if _needs_no_conversion(leaf):
+        table: Any = Table.of_arrays([np.asarray(leaf)])
+        values = table.columns[0].values
+        dtype = leaf_kinds.STRING if isinstance(values, Strings) else values.dtype.name
+        return Pooled(tf.TensorSpec(values.shape[1:], dtype), table)
+    from dataset_serialization._arrow import importing, sources
+
+    column = of_imported(importing.read(sources.open_column(leaf, name), tempfile.TemporaryFile))
+    return Pooled(column.element_spec[name], column.table, {(): column.as_keys[name]})
 
 
-def _of_tensor(tensor: Any) -> tuple[tf.TypeSpec, list[Column]]:
-    """Returns the spec of one row of a dense, ragged or sparse tensor, and the tensor's columns."""
-    pooled = of_dataset(datasets.Dataset.from_tensor_slices(tensor))
-    return pooled.element_spec, list(pooled.table.columns)
+def _needs_no_conversion(leaf: Any) -> bool:
+    """Returns whether a leaf is a plain NumPy array of numbers or text, which a `Table` holds as it is."""
+    if not isinstance(leaf, np.ndarray) or np.ma.isMaskedArray(leaf):
+        return False
+    return leaf.dtype.kind in "SU" or leaf.dtype.name in leaf_kinds.RAW_DTYPES
