@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from dataset_serialization import _presentation, _reader
+from dataset_serialization import _misuse, _presentation, _reader
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._errors import parsing
 from dataset_serialization._graph.analysis import arguments
@@ -120,18 +120,19 @@ def inspect_dataset(
         return _inspect(file)
 
 
+@contextlib.contextmanager
 def opened(
     bytes_or_path: file_io.Buffer | file_io.Path, caller: str, storage_options: urls.StorageOptions, read_ahead: bool
-) -> contextlib.AbstractContextManager[Any]:
-    """Returns a context manager that gives a buffer as it is, or opens a path as a binary file.
-
-    `caller` is the public function to name in a `TypeError`.
-    """
+) -> Iterator[Any]:
+    """Yields a buffer as it is, or opens a path as a binary file. `caller` is the public function, for messages."""
     if isinstance(bytes_or_path, (bytes, bytearray, memoryview)):
-        return contextlib.nullcontext(bytes_or_path)
+        yield bytes_or_path
+        return
     if not isinstance(bytes_or_path, (str, os.PathLike)):
-        raise TypeError(f"{caller} takes a blob or a path, not a {type(bytes_or_path).__name__}.")
-    return file_io.open_for_reading(file_io.as_text(bytes_or_path), storage_options, read_ahead)
+        raise _misuse.wrong_type(f"{caller} takes a blob or a path", bytes_or_path)
+    path = file_io.as_text(bytes_or_path)
+    with _misuse.expecting("blob", path), file_io.open_for_reading(path, storage_options, read_ahead) as file:
+        yield file
 
 
 def _inspect(file: Any) -> DatasetInfo:

@@ -4,6 +4,7 @@ It imports none of the libraries whose objects it recognises. One that is not lo
 """
 
 import contextlib
+import itertools
 import os
 import re
 import stat
@@ -15,21 +16,21 @@ from dataset_serialization._errors import CorruptDataError
 
 PARQUET_START = b"PAR1"
 
+_MOST_FILES_LOOKED_AT = 1000  # The folder may be a whole disk.
 _PARQUET_ENDINGS = (".parquet", ".parq", ".pq")
 _TEXT_TABLE_NAME = re.compile(r"\.(csv|tsv|json|jsonl)(\.(gz|bz2|xz|zip|zst))?$", re.IGNORECASE)
-_FOR_PARQUET = "Read it with tables.to_dataset, or make a blob of it with tables.save_table or the command convert."
-_FOR_A_STORE = "Open it with ClientStore or arrays.open_store."
+FOR_PARQUET = "Read it with tables.to_dataset, or make a blob of it with tables.save_table or the command convert."
 # What a file is, by how it starts.
 _STARTS = {
-    PARQUET_START: f"is a Parquet file. {_FOR_PARQUET}",
-    b"SQLite format 3\0": f"is an SQLite file. If it is a store, o{_FOR_A_STORE[1:]}",
+    PARQUET_START: f"is a Parquet file. {FOR_PARQUET}",
+    b"SQLite format 3\0": "is an SQLite file. If it is a store, open it with ClientStore or arrays.open_store.",
     b"ARROW1": "is an Arrow IPC file. Pass pyarrow.feather.read_table(path) to tables.to_dataset or tables.save_table.",
     b"version https://git-lfs": "is only a pointer of Git LFS. Fetch the file with: git lfs pull",
 }
 # What a folder is, by a name in it.
 _MARKS = {
     "dataset_spec.pb": "is a folder of Dataset.save. Make a blob of it with: dataset-serialization convert FOLDER BLOB",
-    "store-root": f"is a published store. {_FOR_A_STORE}",
+    "store-root": "is a published store. Open it with ClientStore or arrays.open_store.",
     "state.json": "is from Hugging Face's save_to_disk. Pass datasets.load_from_disk(path) to tables.to_dataset.",
     "dataset_dict.json": "is from Hugging Face's save_to_disk. Load it with datasets.load_from_disk(path), and "
     "pass one split to tables.to_dataset.",
@@ -110,7 +111,7 @@ def _description_of(path: str) -> str | None:
         for name, description in _MARKS.items():
             if os.path.exists(os.path.join(path, name)):
                 return description
-        return f"is a folder of Parquet files. {_FOR_PARQUET}" if holds_parquet(path) else None
+        return f"is a folder of Parquet files. {FOR_PARQUET}" if holds_parquet(path) else None
     start = start_of(path)
     for prefix, description in _STARTS.items():
         if start.startswith(prefix):
@@ -125,9 +126,10 @@ def _description_of(path: str) -> str | None:
 
 
 def holds_parquet(folder: str) -> bool:
-    """Returns whether a folder has a Parquet file in it, at any depth."""
+    """Returns whether a folder has a Parquet file among its first files, at any depth."""
     paths = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return any(has_parquet_name(path) or start_of(path).startswith(PARQUET_START) for path in paths)
+    first_paths = itertools.islice(paths, _MOST_FILES_LOOKED_AT)
+    return any(has_parquet_name(path) or start_of(path).startswith(PARQUET_START) for path in first_paths)
 
 
 def wrong_file(path: str, error_class: type[Exception]) -> Exception | None:
@@ -151,4 +153,6 @@ def expecting(kind: str, path: Any) -> Iterator[None]:
         is_own_kind = start_of(name).startswith(b"PK" if kind == "blob" else b"SQLite")
         if description is None or is_own_kind or (kind == "store" and description == _MARKS["store-root"]):
             raise
-        raise type(error)(f"{name!r} is not a {kind}: it {description}") from error
+        raise type(error)(
+            f"{name!r} is not a {'client store' if kind == 'store' else kind}: it {description}"
+        ) from error

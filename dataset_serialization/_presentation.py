@@ -16,6 +16,7 @@ import rich.tree
 import tensorflow as tf
 
 from dataset_serialization._errors import printable
+from dataset_serialization._graph.ir import stage_table
 from dataset_serialization._structure import containers
 from dataset_serialization._tensorflow import specs
 
@@ -29,7 +30,7 @@ _POSITIONAL = frozenset(
     | {"start", "step", "stop"}
 )
 # The arguments in which -1 means AUTOTUNE, by op. The key "" stands for every other op.
-_TUNED = {"": ("num_parallel_calls",), "PrefetchDataset": ("buffer_size",)}
+_TUNED = {"": ("num_parallel_calls",), stage_table.PREFETCH.op: ("buffer_size",)}
 _CARDINALITIES = {-1: "infinite", -2: "unknown"}
 
 

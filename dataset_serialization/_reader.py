@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from dataset_serialization import _misuse
 from dataset_serialization._compat import tff_blobs
 from dataset_serialization._container import manifest, notes
 from dataset_serialization._container import tensors as stored_tensors
@@ -84,10 +85,7 @@ def deserialize_dataset(
         [3, 0, 2, 4]
     """
     if not isinstance(serialized_bytes, (bytes, bytearray, memoryview)):
-        raise TypeError(
-            f"serialized_bytes must be bytes, a bytearray or a memoryview, not {type(serialized_bytes).__name__}. "
-            "For a path, call load_dataset."
-        )
+        raise _misuse.wrong_type("serialized_bytes must be bytes, a bytearray or a memoryview", serialized_bytes)
     rules = path_maps.rules(path_map)
     options = LoadOptions.checked(seed, epochs, start, even_shards, shard, shard_by, skip)
     granted = _with_new_folders(permissions(allow, read_from), rules)
@@ -137,7 +135,7 @@ def load_dataset(
     check_flag("verify", verify)
     if mmap:
         _check_can_map(file_io.as_text(path))
-    with file_io.open_for_reading(file_io.as_text(path), storage_options) as file:
+    with _misuse.expecting("blob", path), file_io.open_for_reading(file_io.as_text(path), storage_options) as file:
         source = memory.contents_of(file) if mmap else file
         return read_dataset(
             source,

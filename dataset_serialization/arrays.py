@@ -2,6 +2,7 @@
 
 import os as _os
 
+from dataset_serialization import _misuse
 from dataset_serialization._container import rows as _blob_rows
 from dataset_serialization._io import file_io, urls
 from dataset_serialization._rows.rows import Ragged, Rows, Sparse
@@ -32,8 +33,9 @@ def load_arrays(bytes_or_path: file_io.Buffer | file_io.Path, *, verify: bool = 
     if isinstance(bytes_or_path, (bytes, bytearray, memoryview)):
         return _blob_rows.of_bytes(bytes(bytes_or_path), verify)
     if not isinstance(bytes_or_path, (str, _os.PathLike)):
-        raise TypeError(f"load_arrays takes a blob or a path, not a {type(bytes_or_path).__name__}.")
-    return _blob_rows.of_file(file_io.as_text(bytes_or_path), verify)
+        raise _misuse.wrong_type("load_arrays takes a blob or a path", bytes_or_path)
+    with _misuse.expecting("blob", bytes_or_path):
+        return _blob_rows.of_file(file_io.as_text(bytes_or_path), verify)
 
 
 def open_store(path_or_url: file_io.Path, *, storage_options: urls.StorageOptions = None) -> ArrayStore:

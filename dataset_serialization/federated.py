@@ -10,7 +10,7 @@ from concurrent.futures import Executor as _Executor
 import tensorflow as _tf
 from typing_extensions import Unpack as _Unpack
 
-from dataset_serialization import _options
+from dataset_serialization import _misuse, _options
 from dataset_serialization._federated import sequences as _sequences
 from dataset_serialization._io import file_io
 from dataset_serialization._store.datasets.building import build_store as _build_store
@@ -88,7 +88,7 @@ def as_client_data(store: _ClientView) -> _typing.Any:
         [[0, 1], [2]]
     """
     if not isinstance(store, _ClientView):
-        raise TypeError(f"as_client_data takes a ClientStore or a ClientView, not a {type(store).__name__}.")
+        raise _misuse.wrong_type("as_client_data takes a ClientStore or a ClientView", store)
     from dataset_serialization._federated.client_data import Source, StoreClientData  # Imports TFF.
 
     return StoreClientData(Source(store))
@@ -116,7 +116,7 @@ def save_client_data(
         {'ann': 2, 'bo': 1}
     """
     if not all(hasattr(client_data, name) for name in ("client_ids", "create_tf_dataset_for_client")):
-        raise TypeError(f"save_client_data takes a ClientData, not a {type(client_data).__name__}.")
+        raise _misuse.wrong_type("save_client_data takes a ClientData", client_data)
     options.setdefault("record", "all")
     dataset_fn = client_data.create_tf_dataset_for_client
     _build_store(path, client_data.client_ids, dataset_fn, executor=executor, resume=resume, **options)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from zlib_ng import zlib_ng
 
+from dataset_serialization import _misuse
 from dataset_serialization._container import limits
 from dataset_serialization._container.zip_writer import DEFLATED, LOCAL_HEADER, LOCAL_SIGNATURE, STORED
 from dataset_serialization._errors import CorruptDataError, parsing
@@ -100,6 +101,8 @@ def _listing(source: _Source) -> list[zipfile.ZipInfo]:
     beginning = bytes(source.at(0, min(source.size, len(_SQLITE_SIGNATURE))))
     if beginning == _SQLITE_SIGNATURE:
         raise CorruptDataError("This is not a blob but an SQLite file. If it is a store, open it with ClientStore.")
+    if beginning.startswith(_misuse.PARQUET_START):
+        raise CorruptDataError(f"This is not a blob but a Parquet file. {_misuse.FOR_PARQUET}")
     if not beginning.startswith((LOCAL_SIGNATURE, _END_SIGNATURE)):
         raise CorruptDataError("Cannot read the blob, which is damaged or is not a zip: it does not start as one does.")
     source.end_at_the_zip()

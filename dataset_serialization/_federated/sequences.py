@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf import descriptor_pb2, message, message_factory
 
-from dataset_serialization import _reader, _writer
+from dataset_serialization import _misuse, _reader, _writer
 from dataset_serialization._errors import CorruptDataError, parsing
 from dataset_serialization._options import Policy, WriterOptions
 from dataset_serialization._structure import coercion, containers
@@ -111,7 +111,7 @@ def _as_bytes(value: Any) -> bytes:
             return value.SerializeToString()
         if value.DESCRIPTOR.name == "Value" and value.WhichOneof("value") == "sequence":
             return value.sequence.SerializeToString()
-    raise TypeError(f"Expected a Value.Sequence message or its bytes, but got a {type(value).__name__}.")
+    raise _misuse.wrong_type("Expected a Value.Sequence message or its bytes", value)
 
 
 def _to_type(spec: Any, types: Any, place: str) -> Any:

@@ -20,6 +20,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from dataset_serialization import _misuse
 from dataset_serialization._io import memory, temporary, urls
 
 Path = str | os.PathLike[str]
@@ -48,7 +49,7 @@ def is_absolute(path: str) -> bool:
 def as_text(path: Path) -> str:
     """Returns a path as a string, or raises a `TypeError` that names the argument."""
     if not isinstance(path, (str, os.PathLike)):
-        raise TypeError(f"path must be a str or a PathLike, not {type(path).__name__}.")
+        raise _misuse.wrong_type("path must be a str or a PathLike", path)
     return os.fsdecode(path)
 
 

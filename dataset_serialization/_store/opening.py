@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from dataset_serialization import _misuse
 from dataset_serialization._io import file_io, urls
 from dataset_serialization._store.core.source import ClientSource
 from dataset_serialization._store.published.folder import ROOT, Folder
@@ -42,10 +43,12 @@ def open_source(
     """Opens a store. The arguments are those of `ClientStore`, but mode "w" empties nothing yet."""
     name = file_io.as_text(path)
     if not names_a_folder(name):
-        return SqliteStore(path, writable=mode != "r", create=mode != "r", timeout=timeout)
+        with _misuse.expecting("store", name):
+            return SqliteStore(path, writable=mode != "r", create=mode != "r", timeout=timeout)
     location = urls.Endpoint(name, storage_options)
     if mode == "r":
-        return PublishedStore(location)
+        with _misuse.expecting("store", name):
+            return PublishedStore(location)
     if not urls.is_url(name) and not os.path.exists(os.path.join(name, ROOT)):
         raise IsADirectoryError(errno.EISDIR, "A store that can be changed is a file, and the path is a folder", name)
     raise _read_only(location.shown)

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops, debug_mode
 
+from dataset_serialization import _misuse
 from dataset_serialization._tensorflow import protos, specs
 
 # Not `tf.data.Dataset`, which is the V1 subclass where TensorFlow 2 behaviour is off.
@@ -23,7 +24,7 @@ def is_dataset(value: Any) -> bool:
 
 def check_is_dataset(value: Any) -> None:
     if not isinstance(value, Dataset):
-        raise TypeError(f"Expected a tf.data.Dataset, but got a {type(value).__name__}.")
+        raise _misuse.wrong_type("Expected a tf.data.Dataset", value)
 
 
 def keeps_spec(dataset: tf.data.Dataset) -> bool:

@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable
 
-from dataset_serialization import _reader
+from dataset_serialization import _misuse, _reader
 from dataset_serialization._compat import version_1
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._io import file_io, temporary, urls
@@ -120,7 +120,7 @@ def publish_store(
         {'ann': 3}
     """
     if not isinstance(store, (ClientStore, str, os.PathLike)):
-        raise TypeError(f"publish_store takes a whole ClientStore, or its path or URL, not a {type(store).__name__}.")
+        raise _misuse.wrong_type("publish_store takes a whole ClientStore, or its path or URL", store)
     location = urls.Endpoint(file_io.as_text(url), storage_options)
     if isinstance(store, ClientStore):
         store._clients.source.check_open()

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dataset_serialization import _reader, _writer
+from dataset_serialization import _misuse, _reader, _writer
 from dataset_serialization._errors import SerializationError, parsing
 from dataset_serialization._graph.analysis import file_names, randomness
 from dataset_serialization._graph.analysis.effects import why_never
@@ -264,7 +264,7 @@ def _call_while_tracing(fn: DatasetFn, client: tf.data.Dataset, variables: list[
             f"such as tf.minimum, tf.cond and dataset.reduce. TensorFlow says: {error}"
         ) from error
     if not datasets.is_dataset(result):
-        raise TypeError(f"fn must return a tf.data.Dataset, not a {type(result).__name__}.")
+        raise TypeError(f"fn must return a tf.data.Dataset, not a {_misuse.full_name(result)}.")
     if datasets.overrides_iteration(result):
         raise TypeError(f"fn returned a {type(result).__name__}, whose own __iter__ cannot be traced.")
     return result
