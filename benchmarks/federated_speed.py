@@ -92,20 +92,25 @@ def rows(folder: pathlib.Path, options: argparse.Namespace) -> None:
 
 
 def pooled(folder: pathlib.Path, options: argparse.Namespace) -> None:
-    """The last two pass the 128 MiB that a view keeps in memory, so they are read from the file in every pass."""
-    for clients, features in (1000, 16), (300, FEATURES), (20_000, 16), (1000, FEATURES):
+    """The last two sizes pass the 128 MiB that a view keeps in memory, so each pass reads them from the file."""
+    for clients, features in (1000, 16), (300, FEATURES), (6000, 64), (500, FEATURES):
         count = clients * EXAMPLES
         examples = {"x": np.random.default_rng(0).random((count, features), np.float32), "y": np.arange(count) % 10}
         with ClientStore(folder / "pooled.store", "w") as store:
             store.add_partitioned(examples, partitioners.iid(clients))
-            in_memory = tf.data.Dataset.from_tensor_slices(examples)
-            works = {
-                "memory": lambda: drain(in_memory.batch(256)),  # noqa: B023
-                "pooled": lambda: drain(store.pooled().batch(256)),
-            }
-            baseline, taken = medians(works, rounds=3).values()
-        figure = f"{taken * 1e3:.0f} ms, {taken / baseline:.1f} x in memory"
+            baseline, again, first = _pooled_passes(store, tf.data.Dataset.from_tensor_slices(examples))
+        figure = f"{again / baseline:.1f} x in memory, {first / baseline:.1f} x at first"
         report(f"pooled, {clients:,} clients of {EXAMPLES} x {features}", figure, "at most 2")
+
+
+def _pooled_passes(store: ClientStore, in_memory: tf.data.Dataset) -> list[float]:
+    """Returns the seconds of a pass in batches of 256: in memory, of a view that was pooled before, of a new one."""
+    works = {
+        "memory": lambda: drain(in_memory.batch(256)),
+        "again": lambda: drain(store.pooled().batch(256)),
+        "first": lambda: drain(store.subset(store).pooled().batch(256)),
+    }
+    return list(medians(works, rounds=3).values())
 
 
 def partition(folder: pathlib.Path, options: argparse.Namespace) -> None:

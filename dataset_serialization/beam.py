@@ -40,7 +40,13 @@ class WriteClients(apache_beam.PTransform):
         FileExistsError: when it is applied, if the folder holds other things, or a store and `overwrite` is false.
 
     Example:
-        >>> pairs | WriteClients("s3://bucket/posts", {"time": tf.TensorSpec([], tf.int64)}, order_by="time")
+        >>> import apache_beam
+        >>> write = ds.beam.WriteClients("posts/", {"time": tf.TensorSpec([], tf.int64)}, order_by="time")
+        >>> with apache_beam.Pipeline("FnApiRunner") as pipeline:
+        ...     _ = pipeline | apache_beam.Create([("ann", {"time": 9}), ("ann", {"time": 4})]) | write
+        >>> with ds.arrays.open_store("posts/") as clients:
+        ...     clients["ann"][:]["time"].tolist()
+        [4, 9]
     """
 
     def __init__(

@@ -16,6 +16,7 @@ from dataset_serialization import arrays
 from examples import cluster_demo
 from tests import pages
 from tests.cluster import support
+from tests.docs import test_examples_in_docstrings as docstrings
 from tests.store.support import contents
 
 INT = tf.TensorSpec([], tf.int64)
@@ -40,6 +41,9 @@ class ExampleTest(support.ClusterTestCase):
         script = pages.write_script("docs/published.md", self.folder, marked="make test-cluster")
         with contextlib.chdir(self.folder):
             exec(script.read_text(), {})
+
+    def test_example_in_the_docstring(self):
+        self.assertEqual(docstrings.failures_of(ds.beam.WriteClients.__doc__, self.folder), "")
 
 
 class BeamTest(support.ClusterTestCase):
