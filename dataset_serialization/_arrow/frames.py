@@ -73,7 +73,8 @@ def _of_pandas(values: Any) -> Any:
     if isinstance(values, pandas.Categorical):
         categories = pa.chunked_array([_of_pandas(values.categories.array)]).combine_chunks()
         return pa.DictionaryArray.from_arrays(values.codes, categories, mask=values.codes < 0)
-    if isinstance(values.dtype, pandas.SparseDtype) or isinstance(values, pandas.arrays.NumpyExtensionArray):
+    wraps_numpy = type(values).__name__ in ("NumpyExtensionArray", "PandasArray")  # pandas 2.1 renamed it.
+    if wraps_numpy or isinstance(values.dtype, pandas.SparseDtype):
         return _of_numpy(np.asarray(values))
     return _guarded(values, f"values of the dtype {values.dtype}", from_pandas=True)
 

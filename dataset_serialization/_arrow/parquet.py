@@ -210,7 +210,9 @@ class _Part:
         self._path, self.shown = path, urls.shown(path)
         with self._opened() as file:
             self.schema, self.count = file.schema_arrow, file.metadata.num_rows
-        self.folder_keys = {key: text for key, text in folder_keys.items() if key not in self.schema.names}
+            self._has_old_timestamps = any(column.physical_type == "INT96" for column in file.schema)
+        self._stored_names = frozenset(self.schema.names)
+        self.folder_keys = {key: text for key, text in folder_keys.items() if key not in self._stored_names}
         # pandas stores no values for an index that is a range, but only its bounds.
         self._ranges: dict[str, range] = {}
         for index in _pandas_notes(self.schema.metadata or {}).get("index_columns", ()):
@@ -238,8 +240,9 @@ class _Part:
 
     def batches(self, names: Sequence[str], pace: _Pace) -> Iterator[pa.RecordBatch]:
         """Yields those of the columns that it stores."""
-        stored = [name for name in names if name in self.schema.names]
-        self._check_old_timestamps(stored)
+        stored = [name for name in names if name in self._stored_names]
+        if self._has_old_timestamps:
+            self._check_old_timestamps(stored)
         with self._opened() as file:
             yield from self._read(file, stored, pace)
 
@@ -336,7 +339,10 @@ class _RawFile(io.RawIOBase):
 def chunks_of(reader: pa.RecordBatchReader, compression: str) -> Iterator[bytes]:
     """Yields the bytes of a Parquet file, with a row group for each batch."""
     sink = _Sink()
-    with pq.ParquetWriter(sink, reader.schema, compression=compression, write_page_checksum=True) as writer:
+    # Trying a dictionary for floats or a tensor's values takes longer than all the rest, and seldom pays.
+    repetitive = [f.name for f in reader.schema if not (pa.types.is_floating(f.type) or pa.types.is_nested(f.type))]
+    options = {"compression": compression, "use_dictionary": repetitive, "write_page_checksum": True}
+    with pq.ParquetWriter(sink, reader.schema, **options) as writer:
         for batch in reader:
             writer.write_batch(batch)
             yield from sink.taken()

@@ -31,6 +31,8 @@ def check(leaves: Sequence[Leaf], table: Table) -> None:
                 _check_splits(parts[0], parts[1:])
             else:
                 _require((lengths(parts[0]) == lengths(parts[1])).all())
+            if rows.start:
+                table.forget_pages()
 
 
 def _blocks(count: int) -> Iterator[slice]:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from dataset_serialization._errors import CorruptDataError
+from dataset_serialization._io import memory
 
 _CHECKED_AT_ONCE = 2**20
 _INDEXED_AT_ONCE = 2**20  # Indexing takes 24 bytes for each value, which may be one byte.
@@ -40,6 +41,8 @@ def check_offsets(offsets: np.ndarray, limit: int) -> None:
         part = offsets[start : start + _CHECKED_AT_ONCE + 1]
         if (part[1:] < part[:-1]).any():
             raise bad_offsets()
+        if len(offsets) > _CHECKED_AT_ONCE and (mapped := memory.map_behind(part)):
+            mapped.forget(mapped.position_of(part), mapped.position_of(part) + part.nbytes)
 
 
 def span(offsets: np.ndarray, index: int, limit: int) -> slice:

@@ -1,7 +1,7 @@
 """Joins a series of tables into one, in bounded memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ class TableWriter:
         return Table(self.count, [writer.finish() for writer in self._writers])
 
 
-def concatenate(leaves: Sequence[Leaf], tables: Sequence[Table]) -> Table:
+def concatenate(leaves: Sequence[Leaf], tables: Iterable[Table]) -> Table:
     """Returns the rows of all the tables as one table, in memory."""
     writer = TableWriter(leaves)
     for table in tables:

@@ -85,7 +85,9 @@ class PartitionTest(StoreTestCase):
         store = self.store()
         with (
             mock.patch.object(spooling, "MEMORY_BYTES", 2**12),
-            mock.patch.multiple(grouping, _GATHERED_BYTES=2**12, _MOST_UNSORTED_BYTES=most_unsorted_bytes),
+            mock.patch.multiple(
+                grouping, _GATHERED_BYTES=2**12, _SLICE_BYTES=2**8, _MOST_UNSORTED_BYTES=most_unsorted_bytes
+            ),
         ):
             store.add_partitioned(table, "user")
         back = tables.to_arrow(store, text=["words"]).read_all().to_pylist()

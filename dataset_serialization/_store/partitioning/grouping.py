@@ -1,28 +1,30 @@
 """Gathers each client's rows from a table of pooled examples, in bounded memory.
 
 Picking a few clients' rows from all over a large file would read nearly every page of it, again for each few clients.
-So such a table is first rewritten as *runs* of a few megabytes, each sorted by client, as an external sort does. The
-rows of neighbouring clients then lie together in each run.
+So such a table is sorted as an external sort does it. The clients are divided into *groups* of some megabytes. Each
+*run* of rows is sorted by client and written to a temporary file, and a group is then read as one slice of each run.
 """
 
 import contextlib
 import itertools
+import math
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from dataset_serialization._progress import progress
-from dataset_serialization._rows import strings
+from dataset_serialization._rows import strings, writing
 from dataset_serialization._rows.leaves import Leaf
+from dataset_serialization._rows.packing import Packer
 from dataset_serialization._rows.spooling import Spooler
 from dataset_serialization._rows.table import Table
-from dataset_serialization._rows.writing import TableWriter
 from dataset_serialization._store.partitioning.schemes import Partition
 
-_GATHERED_BYTES = 2**23  # Of the clients that are gathered at once, and of a run.
+_GATHERED_BYTES = 2**22  # Of the clients that are picked from a table at once.
 _MOST_UNSORTED_BYTES = 2**26  # A file up to this size may be resident as a whole.
+_SLICE_BYTES = 2**17  # Beside so much of a run, Python's work for each slice does not count.
 _COUNTED_AT_ONCE = 2**20
 
 
@@ -55,14 +57,17 @@ def by_client(leaves: Sequence[Leaf], table: Table, assignment: Assignment) -> I
     """Yields the rows of the next few clients, in the assignment's order, with the bounds between them."""
     clients = len(assignment.client_ids)
     offsets = strings.offsets_of(_sizes(assignment.owners, clients))
-    rows_at_once = max(1, _GATHERED_BYTES * table.count // max(table.nbytes, 1))
+    size = table.nbytes
+    sorts_in_runs = assignment.rows is None and size > _MOST_UNSORTED_BYTES and bool(table.mapped_files())
+    # There is a slice for each pair of a run and a group. At this size of both, the time stays linear in the table's.
+    group_bytes = math.isqrt(size * _SLICE_BYTES) if sorts_in_runs else _GATHERED_BYTES
+    rows_at_once = max(1, group_bytes * table.count // max(size, 1))
     edges = [0]  # The first client of each group, and lastly the number of clients.
     while edges[-1] < clients:
         fitting = int(np.searchsorted(offsets, offsets[edges[-1]] + rows_at_once, "right")) - 1
         edges.append(max(edges[-1] + 1, fitting))
-    is_large_file = table.nbytes > _MOST_UNSORTED_BYTES and table.mapped_files()
-    if is_large_file and assignment.rows is None:
-        groups = _from_runs(leaves, table, assignment.owners, edges, rows_at_once)
+    if sorts_in_runs:
+        groups = _from_runs(leaves, table, assignment.owners, edges, group_bytes)
     else:
         groups = _picked(leaves, table, assignment, offsets[edges], rows_at_once)
     with progress("Writing clients", clients) as advance:
@@ -87,52 +92,64 @@ def _picked(
     order = np.argsort(assignment.owners, kind="stable")
     order = order if assignment.rows is None else assignment.rows[order]
     is_mapped = bool(table.mapped_files())
+
+    def pick(start: int, stop: int) -> Table:
+        rows = table[order[start:stop]]
+        table.forget_pages()
+        return rows
+
     for start, stop in itertools.pairwise(bounds.tolist()):
-        if is_mapped and stop - start > rows_at_once:
-            parts = (order[at : min(stop, at + rows_at_once)] for at in range(start, stop, rows_at_once))
-            yield _spooled(leaves, (table[part] for part in parts), table)
+        if is_mapped and stop - start > rows_at_once:  # One large client.
+            yield _spooled(leaves, (pick(at, min(stop, at + rows_at_once)) for at in range(start, stop, rows_at_once)))
         else:
-            rows = table[order[start:stop]]
-            table.forget_pages()
-            yield rows
+            yield pick(start, stop)
 
 
 def _from_runs(
-    leaves: Sequence[Leaf], table: Table, owners: np.ndarray, edges: list[int], rows_at_once: int
+    leaves: Sequence[Leaf], table: Table, owners: np.ndarray, edges: list[int], run_bytes: int
 ) -> Iterator[Table]:
-    """Yields each group's rows, after sorting the table and `owners` into runs."""
+    """Yields each group's rows, after writing the table as sorted runs. It sorts `owners` as it does the rows."""
+    packer = Packer(leaves)
     last_clients = (np.array(edges[1:]) - 1).astype(np.promote_types(owners.dtype, np.min_scalar_type(edges[-1])))
-    group_bounds = []  # For each run, the row at which each group starts in it, and lastly the run's end.
-
-    def sorted_runs() -> Iterator[Table]:
+    row_bounds, byte_bounds = [], []  # For each run: where each group's slice starts, and lastly where the run ends.
+    with tempfile.TemporaryFile() as file:
         start = 0
         with progress("Sorting rows", table.count) as advance:
-            for piece in table.pieces(_GATHERED_BYTES):
-                own = owners[start : start + piece.count]
+            for run in table.pieces(run_bytes):
+                own = owners[start : start + run.count]
                 order = np.argsort(own, kind="stable")
                 own[:] = own[order]
-                group_bounds.append(start + np.append(0, np.searchsorted(own, last_clients, "right")))
-                yield piece[order]
-                start += piece.count
-                advance(piece.count)
+                bounds = np.append(0, np.searchsorted(own, last_clients, "right"))
+                row_bounds.append(start + bounds)
+                byte_bounds.append([file.tell()])
+                for chunks in packer.chunks_of_runs(run[order], bounds.tolist()):
+                    file.writelines(chunks)
+                    byte_bounds[-1].append(file.tell())
+                table.forget_pages()
+                start += run.count
+                advance(run.count)
+        file.flush()
+        rows_at, bytes_at = np.array(row_bounds).T, np.array(byte_bounds).T
+        for group, (first, last) in enumerate(itertools.pairwise(edges)):
+            # They are read, and not mapped: the system maps megabytes around each slice, which would add up.
+            spans = zip(bytes_at[group].tolist(), bytes_at[group + 1].tolist(), strict=True)
+            slices = (packer.unpack(_read(file, start, stop)) for start, stop in spans)
+            if last - first == 1:  # One client, which may be of any size.
+                yield _spooled(leaves, slices)
+            else:
+                group_owners = owners[strings.positions_in(rows_at[group], rows_at[group + 1])]
+                yield writing.concatenate(leaves, slices)[np.argsort(group_owners, kind="stable")]
 
-    runs = _spooled(leaves, sorted_runs(), table)
-    for starts, stops in itertools.pairwise(np.array(group_bounds).T):
-        if (stops - starts).sum() > rows_at_once:  # One large client.
-            spans = zip(starts.tolist(), stops.tolist(), strict=True)
-            yield _spooled(leaves, (runs[start:stop] for start, stop in spans), runs)
-        else:
-            positions = strings.positions_in(starts, stops)
-            rows = runs[positions[np.argsort(owners[positions], kind="stable")]]
-            runs.forget_pages()
-            yield rows
+
+def _read(file: IO[bytes], start: int, stop: int) -> bytes:
+    file.seek(start)
+    return file.read(stop - start)
 
 
-def _spooled(leaves: Sequence[Leaf], pieces: Iterable[Table], source: Table) -> Table:
-    """Joins pieces of `source` into a table whose large columns are in temporary files."""
+def _spooled(leaves: Sequence[Leaf], pieces: Iterable[Table]) -> Table:
+    """Joins tables into one whose large columns are in temporary files."""
     with contextlib.closing(Spooler(tempfile.TemporaryFile)) as spooler:
-        writer = TableWriter(leaves, spooler)
+        writer = writing.TableWriter(leaves, spooler)
         for piece in pieces:
             writer.append(piece)
-            source.forget_pages()
         return writer.finish()
