@@ -40,6 +40,8 @@ demo-tff: $(TFF_VENV)/ready
 demo-cluster: $(CLUSTER_VENV)/ready $(WEED)
 	$(CLUSTER_VENV)/bin/python -m examples.cluster_demo
 
+# oneDNN's graph rewrites take a third of the time of a small pipeline. The other targets keep TensorFlow's default.
+test: export TF_ENABLE_ONEDNN_OPTS ?= 0
 test: $(VENV)/ready
 	$(VENV)/bin/python -m pytest --numprocesses 2 --dist worksteal --ignore tests/tff $(PYTEST_FLAGS)
 

@@ -153,6 +153,7 @@ def permissions(allow: Iterable[str] = DEFAULT_ALLOW, read_from: ReadFrom = ()) 
 
 
 def _checked_allow(allow: Iterable[str]) -> frozenset[str]:
+    """Returns `allow` as a set, after refusing a single string and a misspelt effect."""
     if isinstance(allow, (str, bytes)) or not isinstance(allow, Iterable):
         raise TypeError(f"allow must be a collection of names, such as {(READ_FILES,)}, not {allow!r}.")
     names = frozenset(allow)
@@ -166,6 +167,7 @@ def _checked_allow(allow: Iterable[str]) -> frozenset[str]:
 
 
 def _checked_read_from(read_from: ReadFrom) -> tuple[str, ...]:
+    """Returns one path or several as sorted, resolved grants."""
     is_one_path = isinstance(read_from, (str, bytes)) or not isinstance(read_from, Iterable)
     grants = set()
     for path in [read_from] if is_one_path else read_from:  # type: ignore[union-attr]

@@ -162,6 +162,7 @@ def dask_cluster(folder):
 def python(*arguments, **keywords):
     """Runs a fresh interpreter that finds the package."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, sys.path)])}
+    environment.pop("TF_ENABLE_ONEDNN_OPTS", None)  # Only `make test` sets it, and this process stands for a user's.
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300, **keywords)
 

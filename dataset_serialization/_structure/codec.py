@@ -55,6 +55,7 @@ class Encoder:
         self.classes: list[type] = []
 
     def encode(self, value: Any, depth: int = 0) -> Any:
+        """Returns the JSON of a spec, a container or a plain value that lies `depth` levels deep."""
         plain_codec.check_depth(depth)
         cls = type(value)
         if cls is tf.TensorSpec:
@@ -171,6 +172,7 @@ class _Decoder(plain_codec.Decoder):
     """
 
     def _node(self, kind: str, node: Any, depth: int) -> Any:
+        """Returns the spec that a node describes, and leaves other kinds of node to the base class."""
         if kind == "tensor":
             return tf.TensorSpec(decode_shape(node["shape"]), tf.as_dtype(str(node["dtype"])), node.get("name"))
         if kind == "shape":
@@ -208,6 +210,7 @@ class _Decoder(plain_codec.Decoder):
         return type_specs.deserialize(message)
 
     def _spec(self, node: Any, items: tuple[Any, ...], depth: int) -> Any:
+        """Returns a spec of a registered or an extension type, built from the `items` of its state."""
         registered: Any = node["registered"] and specs.registered_class(node["registered"])
         if node["type"] == "type_spec":
             cls = registered or self._find(node, tf.TypeSpec, lambda cls: True)

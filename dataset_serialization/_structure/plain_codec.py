@@ -87,6 +87,7 @@ class Decoder:
         return self._node(node["type"], node, depth)
 
     def _node(self, kind: str, node: Any, depth: int) -> Any:
+        """Returns the container or the plain value that a node of this kind describes."""
         if kind in SCALARS:
             return SCALARS[kind][2](str(node["value"]))
         if kind == "dtype":

@@ -8,6 +8,7 @@ from hypothesis import strategies
 from hypothesis.extra import numpy as numpy_strategies
 
 from dataset_serialization import sparse
+from tests.support import seeded
 
 Point = collections.namedtuple("Point", ["y", "x"])
 SERIALIZERS = (sparse.serialize_sparse_tensors, sparse.serialize_many_sparse_tensors)
@@ -87,7 +88,7 @@ class SerializationTest(parameterized.TestCase):
         self.assertIs(found["z"].x, dense)
         self.assertEqual(parts(found["a"][2]["b"]), parts(matrix()))
 
-    @hypothesis.settings(derandomize=True, database=None, deadline=None, max_examples=60)
+    @seeded(60)
     @hypothesis.given(
         numpy_strategies.arrays(bool, numpy_strategies.array_shapes(min_dims=2, max_dims=3, min_side=0, max_side=3)),
         strategies.sampled_from([tf.bool, tf.int8, tf.int64, tf.bfloat16, tf.float64, tf.complex64, tf.string]),

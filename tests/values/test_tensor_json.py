@@ -22,21 +22,11 @@ from hypothesis.extra import numpy as numpy_strategies
 from dataset_serialization import tensor_json
 from dataset_serialization._json import nodes
 from testdata import make_json
-from tests.support import TESTDATA
+from tests.support import TESTDATA, seeded
 
 _EXPORTED = [*vars(tf.dtypes).values(), *vars(tf.dtypes.experimental).values()]
 DTYPES = sorted({item for item in _EXPORTED if isinstance(item, tf.DType)} - {tf.variant, tf.resource}, key=str)
 SHAPES = numpy_strategies.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
-
-
-def seeded(examples):
-    return hypothesis.settings(
-        derandomize=True,
-        database=None,
-        deadline=None,
-        max_examples=examples,
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
 
 
 def exact(value):

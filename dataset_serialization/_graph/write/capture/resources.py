@@ -147,7 +147,7 @@ class Table:
             return tf.reshape(rows, [len(rows), *key_shape])
 
         def reserved_among(buckets: np.ndarray) -> list[int]:
-            """A lookup of the empty or the deleted key fails."""
+            """Returns the buckets with the empty or the deleted key, by bisection: a lookup of those fails."""
             if not self._find_error(as_keys(tf.gather(keys, buckets)), value_shape):
                 return []
             half = len(buckets) // 2
