@@ -9,8 +9,10 @@ if __name__ == "__main__":
     loopback_only.enter()
     import pytest
 
-    from tests.cluster import support
-
     folder = str(pathlib.Path(__file__).parent)
-    with support.running:
+    try:
         sys.exit(pytest.main([folder, "-o", "python_files=check_*.py", "-p", "no:cacheprovider", *sys.argv[1:]]))
+    finally:
+        from tests.cluster import support  # Not earlier, since pytest must be the first to import its plugins.
+
+        support.running.close()
