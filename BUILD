@@ -40,7 +40,7 @@ py_library(
         "README.md",
     ] + glob(
         [
-            "docs/*.md",
+            "docs/**",
             "testdata/**",
         ],
         exclude = ["**/*.py*"],

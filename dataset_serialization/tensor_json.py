@@ -1,7 +1,7 @@
 """Converts nests of tensors, composite tensors, variables, specs and datasets to and from strict JSON.
 
 Values come back bit for bit, in the containers that they were in. Dense tensors, sparse tensors and variables
-use turbo-broccoli's format. docs/values.md describes every node, and the limits.
+use turbo-broccoli's format. docs/formats/json.md describes every node.
 """
 
 import json as _json

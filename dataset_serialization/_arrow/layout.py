@@ -1,7 +1,7 @@
 """Says which Arrow column holds which part of an element, and what a schema's metadata records.
 
 A container is a struct, and a tensor is one level of lists for each axis. Arrow's types cannot tell a tuple from a
-dict, or a ragged tensor from a dense one, so the metadata also holds the element spec. docs/tables.md has the format.
+dict, or a ragged tensor from a dense one, so the metadata also holds the element spec. See docs/formats/blob.md.
 """
 
 import dataclasses

@@ -9,7 +9,19 @@ The code here is frozen, like the files in `testdata/` that test it: what a rele
 | a store of version 1 | today's store; `version_1` rewrites its clients |
 | a pickle | `_pickling`, whose functions never change |
 
-To add a version of the blob:
+Each format has a number of its own. Raise it whenever an older release could misread what the new one writes.
+
+| format | its number |
+|---|---|
+| blob | `FORMAT_VERSION` in `_container/manifest.py` |
+| pickle | none: add a function to `_pickling.py` |
+| store | `PRAGMA user_version`, in `_store/sqlite/schema.py` |
+| published store | `FORMAT_VERSION` in `_store/published/records.py` |
+| JSON document | each node's `__version__`, in `_json/nodes.py` |
+| Parquet's metadata | its `version`, in `_arrow/layout.py` |
+| a seed's values | `LATEST_RULES` in `_graph/read/seeding/keys.py` |
+
+To add a version of the blob, and likewise of the others:
 
 1. First freeze examples of the present version: add a script beside `testdata/make_release_2.py`, run it on the oldest
 and the newest TensorFlow, and read its files in `tests/releases/test_frozen.py`.
@@ -17,5 +29,5 @@ and the newest TensorFlow, and read its files in `tests/releases/test_frozen.py`
 needs no new version, only a default in `manifest.parse`.
 3. Move whatever only the old version needs into `version_N.py` here, as a function from the old form to today's. Call
 it from the one place where that form is parsed, so that no other code has to know of it.
-4. Describe the difference in docs/format.md, and the upgrade step in CHANGELOG.md.
+4. Describe the difference in docs/formats/blob.md, and the upgrade step in CHANGELOG.md.
 """

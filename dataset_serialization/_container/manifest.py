@@ -1,4 +1,4 @@
-"""Writes and parses the manifest, which has what a reader needs besides the graph. See docs/format.md."""
+"""Writes and parses the manifest, which has what a reader needs besides the graph. See docs/formats/blob.md."""
 
 import dataclasses
 import json

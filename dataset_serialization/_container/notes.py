@@ -28,7 +28,7 @@ _MAX_HEADER_BYTES = 2**22  # Of a `.npy` file. It lists the fields of a structur
 
 
 def node_of(value: Any, place: str, depth: int = 0) -> Any:
-    """Returns a value as a node, which is what `json.dumps` takes. docs/format.md describes the nodes.
+    """Returns a value as a node, which is what `json.dumps` takes. docs/formats/blob.md describes the nodes.
 
     Raises:
         TypeError: the value would not come back as it is. The message calls it `place`.

@@ -1,1 +1,1 @@
-"""Reads and writes the JSON documents of `tensor_json`. docs/values.md describes the format."""
+"""Reads and writes the JSON documents of `tensor_json`. docs/formats/json.md describes the format."""

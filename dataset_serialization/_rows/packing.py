@@ -1,4 +1,4 @@
-"""Packs a table into bytes, for a reader that already knows its leaves. docs/store-format.md describes them."""
+"""Packs a table into bytes, for a reader that already knows its leaves. docs/formats/store.md describes them."""
 
 import itertools
 import math

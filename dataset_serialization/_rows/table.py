@@ -1,4 +1,4 @@
-"""Defines `Table`, which holds elements as columns. docs/format.md describes how a blob stores one.
+"""Defines `Table`, which holds elements as columns. docs/formats/blob.md describes how a blob stores one.
 
 There are three kinds of column: `Stacked`, `Varying` and `Nested`. Indexing a column or a table selects rows, and a
 column's `row` returns the value of one row.

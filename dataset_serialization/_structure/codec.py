@@ -1,4 +1,4 @@
-"""Converts element specs to and from JSON. docs/format.md describes each kind of node."""
+"""Converts element specs to and from JSON. docs/formats/blob.md describes each kind of node."""
 
 import builtins
 import collections

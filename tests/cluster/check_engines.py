@@ -38,7 +38,7 @@ class ExampleTest(support.ClusterTestCase):
         np.testing.assert_allclose(weights, np.linspace(-1, 1, 8), atol=0.35)
 
     def test_example_in_the_docs(self):
-        script = pages.write_script("docs/published.md", self.folder, marked="make test-cluster")
+        script = pages.write_script("docs/guides/cluster.md", self.folder, marked="make test-cluster")
         with contextlib.chdir(self.folder):
             exec(script.read_text(), {})
 

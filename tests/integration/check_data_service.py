@@ -9,5 +9,5 @@ from tests import pages
 if __name__ == "__main__":
     loopback_only.enter()
     with tempfile.TemporaryDirectory() as folder:
-        runpy.run_path(str(pages.write_script("docs/shipping.md", folder, marked="make test-service")))
+        runpy.run_path(str(pages.write_script("docs/recipes.md", folder, marked="make test-service")))
     print("The service served the restored pipeline.")

@@ -29,7 +29,7 @@ def listed(batches):
 
 
 def documented_order(count, seed, epoch):
-    """The method of docs/large-data.md, with no NumPy."""
+    """The method of docs/formats/seeds.md, with no NumPy."""
     digests = [hashlib.shake_256(f"rows {seed} {epoch} {b}".encode()).digest(8 * 65536) for b in range(2)]
     stream = b"".join(digests)
     words = [int.from_bytes(stream[8 * row : 8 * row + 8], "little") for row in range(count)]

@@ -45,7 +45,7 @@ def contents(mapping):
 
 
 def documented_sample(ids, size, round_number, seed):
-    """The method as docs/store.md gives it."""
+    """The method as docs/formats/seeds.md gives it."""
     ids = sorted(ids)
     for i in range(size):
         digest = hashlib.sha256(f"{seed} {round_number} {i}".encode()).digest()

@@ -52,7 +52,7 @@ def sorted_values(clients):
 
 
 def documented_side(client_id, examples, depth, is_test):
-    """Half of the examples, by the method that docs/views.md gives."""
+    """Half of the examples, by the method that docs/formats/seeds.md gives."""
     words = hashlib.shake_256(f"examples 0 {depth} {client_id}".encode()).digest(8 * len(examples))
     held_out = np.argsort(np.frombuffer(words, "<u8"))[: math.floor(len(examples) / 2 + 0.5)]
     return [example for position, example in enumerate(examples) if (position in held_out) == is_test]

@@ -165,7 +165,7 @@ class HuggingFaceTest(support.TestCase):
 
     def test_the_recipe(self):
         with contextlib.chdir(folder := self.folder()):
-            runpy.run_path(str(pages.write_script("docs/tables.md", folder, "needs datasets")))
+            runpy.run_path(str(pages.write_script("docs/recipes.md", folder, "needs datasets")))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ class RuntimeCases(StoreTestCase):
     def test_examples_in_the_docs(self):
         """They hold their own assertions."""
         with contextlib.chdir(self.folder):
-            runpy.run_path(str(pages.write_script("docs/federated.md", self.folder)))
+            runpy.run_path(str(pages.write_script("docs/reference/tff.md", self.folder, "make test-tff")))
 
     def test_dataset_computation(self):
         self.fill({name: D.from_tensors(Fields(y=y, x=-y)) for name, y in {"O'Brien": 1, "日本": 2}.items()})

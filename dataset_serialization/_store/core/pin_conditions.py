@@ -1,7 +1,7 @@
 """Notes and checks what a pinned round needs, besides its data, to give the same elements again.
 
 That is the version of the seeding rules, and the digests of the outside files that the round reads. A pin holds its
-conditions as its first step, so whatever copies a pin's steps copies them too. See docs/store-format.md.
+conditions as its first step, so whatever copies a pin's steps copies them too. See docs/formats/store.md.
 """
 
 import dataclasses

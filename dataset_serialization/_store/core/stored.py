@@ -1,4 +1,4 @@
-"""Packs and unpacks a client's stored form, which any process can do with no database. See docs/store-format.md.
+"""Packs and unpacks a client's stored form, which any process can do with no database. See docs/formats/store.md.
 
 A stored form is two runs of bytes. The *graph* is what many clients share: a JSON header and, for a pipeline, its ops.
 The *data* is one client's own, and ends with a checksum of both.

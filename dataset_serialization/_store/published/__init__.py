@@ -1,1 +1,1 @@
-"""A store as a folder of immutable files, as docs/published-format.md describes. Nothing here needs TensorFlow."""
+"""A store as a folder of immutable files, as docs/formats/published.md describes. Nothing here needs TensorFlow."""

@@ -1,1 +1,1 @@
-"""A store in one SQLite file. docs/store-format.md describes its tables."""
+"""A store in one SQLite file. docs/formats/store.md describes its tables."""

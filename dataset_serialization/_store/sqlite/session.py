@@ -7,7 +7,8 @@ bytes of the header, and is made with no rollback journal, which a killed proces
 Before version 3.51.3, SQLite can lose data when one connection folds the log into the file (a checkpoint) while
 another writes. So SQLite never does that by itself: `Session.fold_log` does, while no writer can begin.
 
-docs/store-safety.md lists what each lock and check is for.
+Before each transaction and around each commit, a session checks that the file, the log and the index at the path are
+still the ones that it opened. `tests/store/test_safety.py` has the case that each lock and check is for.
 """
 
 import contextlib
