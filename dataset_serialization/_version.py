@@ -1,3 +1,3 @@
 """The package's version. Each stored format has a number of its own."""
 
-VERSION = "2.0.0"
+VERSION = "3.0.0"

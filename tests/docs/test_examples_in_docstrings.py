@@ -15,7 +15,7 @@ from absl.testing import absltest, parameterized
 import dataset_serialization as ds
 from dataset_serialization import _pickled_datasets
 from tests import support
-from tests.releases.test_frozen import public_things
+from tests.releases.public_names import public_things
 
 PUBLIC = dict(public_things())
 WITH_EXAMPLES = {name for name, value in PUBLIC.items() if ">>>" in (value.__doc__ or "")}

@@ -1,6 +1,5 @@
 """What a release stored opens for good, whichever TensorFlow wrote it. So do the programs written against it."""
 
-import inspect
 import json
 import pickle
 import sys
@@ -14,6 +13,7 @@ import dataset_serialization as ds
 from dataset_serialization import _pickled_datasets
 from testdata import make_blobs, make_release_2
 from tests import support
+from tests.releases.public_names import MODULES, declaration, public_things
 from tests.support import TESTDATA
 from tests.values import test_type_specs
 
@@ -22,7 +22,6 @@ sys.modules["tests.test_type_specs"] = test_type_specs
 
 WRITERS = ("tensorflow-2.14.1", "tensorflow-2.22.0")
 WRITERS_OF_2 = ("tensorflow-2.14.1", "tensorflow-2.22.1")
-SUBMODULES = ("arrays", "composite", "federated", "partitioners", "sparse", "tables", "tensor_json", "type_specs")
 
 
 class FrozenTest(support.TestCase):
@@ -85,31 +84,6 @@ class FrozenTest(support.TestCase):
             self.assertEqual(support.values(store["a"]), [0, 1])
 
 
-def own_members(cls):
-    """Returns the names that a class defines, or inherits straight from a private class of the package."""
-    private = (base for base in cls.__bases__ if base.__module__.startswith("dataset_serialization._"))
-    return sorted({name for each in (cls, *private) for name in vars(each)})
-
-
-def public_things():
-    for module in (ds, *(getattr(ds, name) for name in SUBMODULES)):
-        prefix = module.__name__.removeprefix("dataset_serialization").lstrip(".")
-        for name in module.__all__:
-            value, label = getattr(module, name), f"{prefix}.{name}".lstrip(".")
-            yield label, value
-            members = own_members(value) if isinstance(value, type) else {}
-            yield from ((f"{label}.{key}", getattr(value, key)) for key in members if not key.startswith("_"))
-
-
-def declaration(label, value):
-    if isinstance(value, type) and issubclass(value, Exception):
-        return f"{label}: {', '.join(base.__name__ for base in value.__bases__)}"
-    if not callable(value):
-        return label
-    parameters = inspect.signature(value).parameters.values()
-    return label + str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
-
-
 class InterfaceTest(support.TestCase):
     def test_signatures(self):
         """A line of that file may gain an optional argument. No other change to it is allowed."""
@@ -120,7 +94,7 @@ class InterfaceTest(support.TestCase):
         self.assertEmpty([label for label, value in public_things() if not value.__doc__])
 
     def test_nothing_else_of_the_package_is_public(self):
-        for module in (ds, *(getattr(ds, name) for name in SUBMODULES)):
+        for module in MODULES:
             own = [
                 name
                 for name, value in vars(module).items()
