@@ -1,4 +1,4 @@
-"""Every example in the README and the docs runs, every link leads somewhere, and every argument that they name exists."""
+"""Every example in the README and the docs runs, every link leads somewhere, and every argument there exists."""
 
 import ast
 import collections

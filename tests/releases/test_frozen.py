@@ -11,7 +11,7 @@ from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
 from dataset_serialization import _pickled_datasets
-from testdata import make_blobs, make_release_2
+from testdata import make_blobs, make_release_2, make_release_3
 from tests import support
 from tests.releases.public_names import MODULES, declaration, public_things
 from tests.support import TESTDATA
@@ -60,6 +60,17 @@ class FrozenTest(support.TestCase):
         with mock.patch.object(_pickled_datasets, "_senders_options", None):
             dataset = pickle.loads((TESTDATA / "pickle-2" / f"{writer}.pickle").read_bytes())
         self.assertEqual(support.values(dataset.take(3)), [10, 20, 30])
+
+    def test_parquet(self):
+        expected = make_release_3.elements_of_every_kind()
+        rows = ds.tables.to_dataset(TESTDATA / "parquet-1" / "rows.parquet")
+        self.assertEqual(
+            (rows.element_spec, support.exact_pass(rows)), (expected.element_spec, support.exact_pass(expected))
+        )
+        with ds.ClientStore(self.folder() / "clients.store", "w") as store:
+            store.add_partitioned(TESTDATA / "parquet-1" / "clients.parquet", "client_id", drop_key=True)
+            found = {client_id: support.exact_pass(client) for client_id, client in store.items()}
+        self.assertEqual(found, {"007": support.exact_pass(expected), "7": support.exact_pass(expected.skip(2))})
 
     def test_pickled_rows(self):
         pickled = pickle.loads((TESTDATA / "pickle-2" / "rows.pickle").read_bytes())

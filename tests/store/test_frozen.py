@@ -1,6 +1,7 @@
 """A store that a release wrote opens, and can be extended, for good."""
 
 import collections
+import hashlib
 import itertools
 import json
 import os
@@ -14,8 +15,9 @@ from absl.testing import absltest, parameterized
 
 from dataset_serialization import ClientStore, SerializationError, arrays, publish_store
 from dataset_serialization._cli import stores
+from dataset_serialization._store.core import pin_conditions
 from dataset_serialization._store.sqlite.connection import Connection
-from testdata import make_release_2
+from testdata import make_release_2, make_release_3
 from tests.store.processes import Child
 from tests.store.support import StoreTestCase, contents, documented_sample, sql
 from tests.support import TESTDATA, values
@@ -104,6 +106,17 @@ class FrozenTest(StoreTestCase):
         with arrays.open_store(self.path) as clients:
             held_out = set(clients.round(2)["0"][:]["x"])
         self.assertEqual(held_out, set(range(0, 12, 2)) - {x % 100 for batch in trained_on["0"] for x in batch})
+
+    @parameterized.parameters("store-3/views.store", "published-2/views")
+    def test_pins_with_conditions_of_release_3(self, name):
+        store = self.enter_context(ClientStore(self.copy_of(name), read_from=make_release_3.OUTSIDE_FILE))
+        trained_on = json.loads((TESTDATA / "store-3" / "cohort.json").read_text())
+        self.assertEqual(contents(store.round(1)), trained_on)
+        self.assertEqual(contents(store.round(2)), {"0": [{"x": 8}, {"x": 10}]})
+        self.assertEqual(repr(store.metadata), repr(make_release_2.NOTES))
+        with mock.patch.object(pin_conditions, "first_change", wraps=pin_conditions.first_change) as check:
+            self.assertRaisesRegex(SerializationError, "no-such-file-any-more' is missing", store.round, 3)
+        self.assertEqual(check.call_args.args[1][""].sha256, hashlib.sha256(make_release_3.OUTSIDE_TEXT).hexdigest())
 
     def copy_of(self, name):
         self.path = self.folder / "copy"
