@@ -23,7 +23,7 @@ BENCHMARKS := bench-core bench-large bench-replay bench-federated bench-flower b
 
 .PHONY: demo demo-resume demo-federated demo-tff demo-cluster
 .PHONY: test test-tff test-oldest test-cluster test-large test-loaders test-flower test-service test-tfds test-turbo-broccoli
-.PHONY: lint fuzz differential bench $(BENCHMARKS) clean
+.PHONY: lint fuzz differential pictures bench $(BENCHMARKS) clean
 
 demo: $(VENV)/ready
 	$(VENV)/bin/python examples/demo.py
@@ -104,6 +104,10 @@ fuzz: $(VENV)/ready
 
 differential: $(VENV)/ready
 	$(VENV)/bin/python -m tests.differential.run $(DIFFERENTIAL_FROM) $(DIFFERENTIAL_TO)
+
+pictures: $(VENV)/ready
+	$(INSTALL) $(VENV) matplotlib
+	$(VENV)/bin/python docs/pictures/draw.py
 
 bench: $(BENCHMARKS)
 

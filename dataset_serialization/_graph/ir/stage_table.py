@@ -7,7 +7,7 @@ file are derived from the rows.
 To teach the package a stage, add its row. A stage without one is in none of the sets, which is the cautious answer to
 every question: nothing moves past it, its size is unknown, and its output may depend on all of its inputs.
 
-The rewrite for `seed` reads these facts too. If a new fact changes a value in `testdata/seeds-1`, or gives a stage one
+The rewrite for `seed` reads these facts too. If a new fact changes a value in `testdata/seeds-*`, or gives a stage one
 of `OPENS_ONCE`, `READS_TO_END` or `CALLS_PER_ELEMENT`, it needs a new version of the rules in `keys.py`.
 """
 

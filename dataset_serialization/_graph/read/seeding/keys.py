@@ -1,7 +1,7 @@
 """The derivation of every seeded value. **This module is a stored format: what it computes must never change.**
 
 A pinned round holds only a seed, and gets its batches again from the numbers that are derived here.
-`docs/formats/seeds.md` describes them, and `testdata/seeds-1` guards them. To correct a wrong value, add a version of
+`docs/formats/seeds.md` describes them, and `testdata/seeds-*` guard them. To correct a wrong value, add a version of
 the rules, and keep the older ones for the rounds that were pinned under them.
 
 A random op takes two numbers. Its *key* says which element it draws for, and its *salt* says which op it is.
