@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from dataset_serialization import _misuse, _presentation, _reader
+from dataset_serialization import _misuse, _pickling, _presentation, _reader
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._errors import parsing
 from dataset_serialization._graph.analysis import arguments
@@ -42,6 +42,9 @@ class Stage:
     repeated: bool = False
     arguments: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
+    def __reduce__(self) -> Any:
+        return _pickling.unpickle_inspected, ("Stage", vars(self))
+
 
 @dataclasses.dataclass(frozen=True)
 class File:
@@ -50,6 +53,9 @@ class File:
     path: str
     size: int | None
     embedded: bool
+
+    def __reduce__(self) -> Any:
+        return _pickling.unpickle_inspected, ("File", vars(self))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ runs, so that any layer can import this module, and so that rows are unpickled w
 
 The pickles of release 2 name some more, which stay where they are: `_container.rows._File` and `_Bytes`,
 `_rows.rows._reopen` and `from_packed`, `_rows.form._form_of_text`, `_structure.classes._unpickle_rebuilt`,
-`_inspection.DatasetInfo`, and the classes of the partitioners. `tests/releases/test_pickled_names.py` checks both sets.
+`_inspection.Stage` and `File`, and the partitioners' classes. `tests/releases/test_pickled_names.py` checks both sets.
 """
 
 import importlib
@@ -53,6 +53,11 @@ def unpickle_form(element_spec: str) -> Any:
 def unpickle_namedtuple(module: str, name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
     """Returns a namedtuple whose class the sender had not loaded. It gets its real class if that is loaded here."""
     return _module("_structure.classes")._unpickle_rebuilt(module, name, fields, values)
+
+
+def unpickle_inspected(name: str, fields: dict[str, Any]) -> Any:
+    """Returns a "Stage" or a "File" of a `DatasetInfo`."""
+    return getattr(_module("_inspection"), name)(**fields)
 
 
 def unpickle_partitioner(name: str, arguments: dict[str, Any]) -> Any:

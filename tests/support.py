@@ -16,6 +16,7 @@ import tempfile
 import warnings
 import zipfile
 from collections.abc import Mapping
+from unittest import mock
 
 import hypothesis
 import numpy as np
@@ -43,6 +44,11 @@ def validate_after(name, pipeline):
 
 passes.observers.append(validate_after)
 quick_autograph.install()
+
+
+def without_validation():
+    """Returns a context in which passes may leave a faulty pipeline, for a blob that holds one on purpose."""
+    return mock.patch.object(passes, "observers", [])
 
 
 def seeded(examples):

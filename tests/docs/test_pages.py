@@ -47,7 +47,7 @@ def wrong_arguments(text):
         keywords.update(inspect.signature(stage).parameters)
     wrong = []
     for code in re.findall(r"`([^`]+)`", text):
-        if (keyword := re.match(r"([a-z_]+)=", code)) and keyword[1] not in keywords:
+        if (keyword := re.fullmatch(r"(?s)([a-z_]+)=.*(?<!/)", code)) and keyword[1] not in keywords:
             wrong.append(code)
         elif (called := re.fullmatch(r"(?s)([\w.]*\.)?(\w+)\(.*\)", code)) and called[2] in calls:
             call = ast.parse(code, mode="eval").body

@@ -52,7 +52,7 @@ def with_checksums_repaired(data):
 
 def _check_blob(blob):
     """All that the reader does before TensorFlow builds the graph."""
-    with contextlib.suppress(ds.SerializationError), warnings.catch_warnings():
+    with contextlib.suppress(ds.SerializationError), warnings.catch_warnings(), support.without_validation():
         warnings.filterwarnings("ignore", "The dataset reads files that are not as the writer had them")
         _reader.verify(blob, permissions(["read_files"]))
     with contextlib.suppress(ds.SerializationError):

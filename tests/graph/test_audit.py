@@ -118,7 +118,7 @@ class EffectsTest(support.TestCase):
             "TakeDataset",
             lambda node: setattr(node, "op", "DataServiceDatasetV4"),
         )
-        with self.assertRaisesRegex(ds.NotAllowedError, "DataServiceDatasetV4.*network"):
+        with self.assertRaisesRegex(ds.NotAllowedError, "DataServiceDatasetV4.*network"), support.without_validation():
             ds.deserialize_dataset(blob)
 
     def test_database_is_only_read(self):

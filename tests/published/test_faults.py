@@ -166,12 +166,15 @@ class OverwriteTest(support.PublishedTestCase):
     def test_reader_gets_its_version_or_an_error(self):
         ds.publish_store(self.numbered(4), self.url)
         store = ds.ClientStore(self.url)
-        pickled, pooled, first = pickle.dumps(store), store.pooled(), store["1"]
+        pickled, first = pickle.dumps(store), store["1"]
+        read_at_once, lazy = store.pooled(), store.preprocess(lambda client: client.take(9)).pooled()
+        old_elements = [element for client in store.values() for element in values(client)]
         ds.publish_store(self.numbered(5, offset=10), self.url, overwrite=True)
         self.assertEqual((len(store), values(first)[0]), (4, {"value": [1]}))
         for reader in store, pickle.loads(pickled):
             self.assertRaisesRegex(RuntimeError, "replaced.*Open it again", reader.__getitem__, "2")
-        self.assertRaisesRegex(Exception, "replaced.*Open it again", values, pooled)
+        self.assertRaisesRegex(Exception, "replaced.*Open it again", values, lazy)
+        self.assertEqual(values(read_at_once), old_elements)
 
     def test_kill_at_each_step_leaves_the_old_store_or_the_new(self):
         old, new, outcomes = self.numbered(4), self.numbered(5, offset=10), []

@@ -15,7 +15,8 @@ from tests.support import D
 NAMED_BY_RELEASE_2 = (
     "_container.rows:_Bytes",
     "_container.rows:_File",
-    "_inspection:DatasetInfo",
+    "_inspection:File",
+    "_inspection:Stage",
     "_pickling:unpickle_dataset",
     "_pickling:unpickle_dataset_with_code",
     "_rows.form:_form_of_text",

@@ -41,6 +41,7 @@ class PrivateNamesTest(parameterized.TestCase):
         self.assertNotEmpty(paths)
         own = names_defined_in(paths) | {
             "_asdict",
+            "_field_defaults",
             "_fields",
             "_getframe",
             "_registry",

@@ -17,10 +17,10 @@ from dataset_serialization import _pickled_datasets
 from dataset_serialization._container.zip_reader import Archive
 from dataset_serialization._io import file_io
 from dataset_serialization._saved_model import tensor_members
-from dataset_serialization._tensorflow import variants
 from tests import support
 from tests.blobs.test_round_trip import ALL
 from tests.fuzz.targets import with_checksums_repaired
+from tests.replay.support import batch_size
 from tests.support import D, values
 
 TYPES = "bool", "float16", "bfloat16", "complex64", "uint64", "int8"
@@ -63,7 +63,7 @@ class MappingCase(support.TestCase):
 
     def assert_alike(self, plain, mapped):
         self.assertEqual(support.observe(plain), support.observe(mapped))
-        self.assertEqual(*(variants.batch_size(tf.data.experimental.to_variant(d)) for d in (plain, mapped)))
+        self.assertEqual(batch_size(plain), batch_size(mapped))
 
 
 class SameDatasetTest(MappingCase):
@@ -106,15 +106,17 @@ class SameDatasetTest(MappingCase):
         count, stages = 9000, lambda d: d.shuffle(count).repeat(2).batch(64)
         numbers = D.from_tensor_slices(np.arange(count))
         mapped = self.both(stages(numbers))[1] if is_in_blob else stages(self.both(numbers)[1])
-        self.assertEqual((mapped.cardinality(), variants.batch_size(mapped._variant_tensor)), (282, 64))
+        self.assertEqual((mapped.cardinality(), batch_size(mapped)), (282, 64))
         epochs = np.concatenate([np.concatenate(values(mapped)).reshape(2, count) for _ in range(2)])
         np.testing.assert_array_equal(np.sort(epochs), [np.arange(count)] * 4)
         correlations = np.corrcoef([*epochs, np.arange(count)]) - np.eye(5)
         self.assertLess(np.abs(correlations).max(), 0.07)  # More than six standard deviations.
         first, second = iter(mapped), iter(mapped)
         next(first)
-        tf.train.Checkpoint(second).read(tf.train.Checkpoint(first).write(str(self.folder() / "checkpoint")))
-        self.assertEqual(values(first), values(second))
+        checkpoint = tf.train.Checkpoint(first).write(str(self.folder() / "checkpoint"))
+        rest = values(first)  # Before the restore, which rewinds the generator that both iterators share.
+        tf.train.Checkpoint(second).read(checkpoint)
+        self.assertEqual(values(second), rest)
 
     def test_shuffle_that_draws_once_travels_with_its_order(self):
         shuffled = self.both(rows())[1].shuffle(300, reshuffle_each_iteration=False)

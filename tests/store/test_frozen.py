@@ -113,7 +113,7 @@ class FrozenTest(StoreTestCase):
         trained_on = json.loads((TESTDATA / "store-3" / "cohort.json").read_text())
         self.assertEqual(contents(store.round(1)), trained_on)
         self.assertEqual(contents(store.round(2)), {"0": [{"x": 8}, {"x": 10}]})
-        self.assertEqual(repr(store.metadata), repr(make_release_2.NOTES))
+        self.assertEqual(repr(dict(store.metadata)), repr(make_release_2.NOTES))
         with mock.patch.object(pin_conditions, "first_change", wraps=pin_conditions.first_change) as check:
             self.assertRaisesRegex(SerializationError, "no-such-file-any-more' is missing", store.round, 3)
         self.assertEqual(check.call_args.args[1][""].sha256, hashlib.sha256(make_release_3.OUTSIDE_TEXT).hexdigest())

@@ -159,7 +159,8 @@ class DatasetsTest(support.TestCase):
             self.assertLen(rows_of(table.replace_schema_metadata({"dataset_serialization": "{"})), 2)
 
     def test_a_generator_is_read_as_the_stream_is(self):
-        made, shared = [], np.zeros(64)
+        made, memory = [], np.zeros(72)
+        shared = memory[-memory.ctypes.data % 64 // 8 :][:64]  # TensorFlow would copy an array that is not aligned.
 
         def generate():
             for number in range(600):

@@ -404,7 +404,7 @@ def _input_as_text(node: Node, position: int, text: str) -> str:
     if not (text and known and known.is_stage) or node.inputs[position].is_stage:
         return text
     spans = ops.argument_spans(known.definition.input_arg, node.definition)
-    name, span = next((name, span) for name, span in spans if position in span)
+    name, span = next(((name, span) for name, span in spans if position in span), ("", ()))  # It may be faulty.
     return f"{name}={text}" if len(span) == 1 and not name.startswith(("input_dataset", "another")) else text
 
 
