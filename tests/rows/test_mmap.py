@@ -113,10 +113,13 @@ class SameDatasetTest(MappingCase):
         self.assertLess(np.abs(correlations).max(), 0.07)  # More than six standard deviations.
         first, second = iter(mapped), iter(mapped)
         next(first)
-        checkpoint = tf.train.Checkpoint(first).write(str(self.folder() / "checkpoint"))
-        rest = values(first)  # Before the restore, which rewinds the generator that both iterators share.
-        tf.train.Checkpoint(second).read(checkpoint)
-        self.assertEqual(values(second), rest)
+        tf.train.Checkpoint(second).read(tf.train.Checkpoint(first).write(str(self.folder() / "checkpoint")))
+        # A checkpoint holds the rest of its epoch. With no seed, a later epoch is drawn anew, as in another process.
+        (rest, _), (restored, later) = (
+            np.split(np.concatenate(values(each)), [count - 64]) for each in (first, second)
+        )
+        np.testing.assert_array_equal(restored, rest)
+        np.testing.assert_array_equal(np.sort(later), np.arange(count))
 
     def test_shuffle_that_draws_once_travels_with_its_order(self):
         shuffled = self.both(rows())[1].shuffle(300, reshuffle_each_iteration=False)
