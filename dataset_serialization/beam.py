@@ -7,7 +7,9 @@ from typing import Any
 try:
     import apache_beam
 except ImportError as _error:
-    raise ImportError("This needs Apache Beam. Run: pip install 'dataset-serialization[beam]'") from _error
+    raise ImportError(
+        'This needs Apache Beam. In a clone of dataset-serialization, run: pip install ".[beam]"'
+    ) from _error
 from apache_beam.transforms import window
 
 from dataset_serialization._io import file_io, urls

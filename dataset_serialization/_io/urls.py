@@ -142,7 +142,7 @@ class Endpoint:
                 kind = fsspec.get_filesystem_class(protocol)
             except ImportError as error:
                 extra = _EXTRAS.get(protocol)
-                remedy = f"Run: pip install 'dataset-serialization[{extra}]'" if extra else str(error)
+                remedy = f'In a clone of dataset-serialization, run: pip install ".[{extra}]"' if extra else str(error)
                 raise ImportError(f"{protocol}:// needs a library that is not installed. {remedy}") from error
             except ValueError:
                 raise ValueError(

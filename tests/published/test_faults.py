@@ -105,12 +105,12 @@ class DamageTest(support.PublishedTestCase):
     @parameterized.parameters(("s3", "s3fs", "s3"), ("gs", "gcsfs", "gcs"))
     def test_missing_library_gives_the_install_command(self, protocol, module, extra):
         with mock.patch.object(fsspec, "get_filesystem_class", side_effect=ImportError(module)):
-            command = rf"pip install 'dataset-serialization\[{extra}\]'"
+            command = rf'In a clone .* pip install "\.\[{extra}\]"'
             self.assertRaisesRegex(ImportError, command, ds.ClientStore, f"{protocol}://bucket/store")
 
     def test_missing_beam_gives_the_install_command(self):
         with mock.patch.dict(sys.modules, apache_beam=None):
-            self.assertRaisesRegex(ImportError, r"pip install 'dataset-serialization\[beam\]'", getattr, ds, "beam")
+            self.assertRaisesRegex(ImportError, r'In a clone .* pip install "\.\[beam\]"', getattr, ds, "beam")
 
     @parameterized.parameters("pass-word", "pass/word", "pass@word")
     def test_credentials_are_in_no_message_repr_or_file(self, password):
