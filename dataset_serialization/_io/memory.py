@@ -11,6 +11,7 @@ import numpy as np
 ALIGNMENT = 64  # TensorFlow accepts a misaligned buffer, and a later op aborts the process.
 SPARE_BYTES = 256  # Mapped strings are read in blocks of this size, so this much of the file must follow them.
 SPOOL_START = 128  # Where the data starts in a spool's own file.
+_HUGE_PAGE_BYTES = 2**21  # Linux may map so much of a file around a byte that is read.
 
 
 def address_of(array: np.ndarray) -> int:
@@ -51,7 +52,8 @@ class FileMap(mmap.mmap):
 
     def forget(self, start: int, stop: int) -> None:
         """Drops a range of the file from this process's resident memory. Its pages stay in the system's cache."""
-        start -= start % mmap.PAGESIZE
+        # Reading the range may have brought back the end of the one before it.
+        start = max(0, start - start % mmap.PAGESIZE - _HUGE_PAGE_BYTES)
         self.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
 

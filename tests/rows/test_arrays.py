@@ -12,6 +12,7 @@ import textwrap
 import zipfile
 
 import numpy as np
+import psutil
 import tensorflow as tf
 from absl.testing import absltest, parameterized
 
@@ -89,6 +90,14 @@ class ArraysTest(support.TestCase):
         while isinstance(owner, (np.ndarray, memoryview)):
             owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
         self.assertIsInstance(owner, mmap.mmap)
+
+    def test_checking_a_file_leaves_little_of_it_resident(self):
+        path = self.folder() / "rows.zip"
+        ds.save_dataset(D.from_tensor_slices(np.ones((128, 2**20), np.uint8)), path)
+        rows = arrays.load_arrays(path)
+        [resident] = [each.rss for each in psutil.Process().memory_maps() if each.path == str(path.resolve())]
+        self.assertLen(rows, 128)
+        self.assertLess(resident, 2**23)
 
     def test_pickles_as_its_path_or_its_bytes(self):
         path = self.saved(D.from_tensor_slices(np.arange(9000)))
