@@ -160,6 +160,7 @@ def dask_cluster(folder):
         threads_per_worker=2,
         host="127.0.0.1",
         dashboard_address="127.0.0.1:0",
+        worker_dashboard_address="127.0.0.1:0",  # Dask 2024.8 would put it on every interface.
         scheduler_kwargs={"dashboard": False},
         local_directory=str(folder / "dask"),
     )

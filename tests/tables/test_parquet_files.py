@@ -86,8 +86,9 @@ class ParquetTest(support.TestCase):
 
     def test_the_timestamps_of_spark(self):
         path, options = self.folder() / "rows.parquet", {"use_deprecated_int96_timestamps": True, "store_schema": False}
-        write(path, pa.table({"t": pa.array([-1, 7], pa.timestamp("ns"))}), **options)
-        self.assertEqual(rows_of(path), [{"t": -1}, {"t": 7}])
+        before_1970 = -86_400 * 10**9  # A midnight, since pyarrow 18 writes any other such time with a negative hour.
+        write(path, pa.table({"t": pa.array([before_1970, 7], pa.timestamp("ns"))}), **options)
+        self.assertEqual(rows_of(path), [{"t": before_1970}, {"t": 7}])
         write(path, pa.table({"t": [[datetime.datetime(2020, 1, 1)], [datetime.datetime(9999, 12, 31)]]}), **options)
         self.assertRaisesRegex(ValueError, "'t' has a time .* row 1", rows_of, path)
 
