@@ -30,6 +30,7 @@ class Trait(enum.Flag):
     COUNTS = enum.auto()  # It keeps count of its draws in a variable.
     FILES = enum.auto()
     MIXES = enum.auto()  # It takes each element from one of several inputs.
+    CAPTURES = enum.auto()  # Its function reads the first elements of another dataset.
 
 
 EPOCHS = Trait.EPOCHS | Trait.RANDOM

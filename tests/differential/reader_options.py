@@ -17,9 +17,10 @@ from dataset_serialization._graph.analysis import randomness
 from dataset_serialization._graph.ir import ops, stage_table
 from dataset_serialization._graph.runtime import restored
 from tests import support
-from tests.differential import events, files
+from tests.differential import events, files, recipes
 from tests.differential.events import ERROR, MOST_PULLS
 from tests.differential.given import Trait
+from tests.differential.recipes import STEPS
 from tests.differential.workloads import TWIN_KEYS
 from tests.replay.support import batch_size
 
@@ -81,6 +82,10 @@ def _check_by_source(trial, seeded, whole):
         return
     together = [*passes[0], *passes[1]]
     draws = any(op in ops.MUTATIONS or randomness.is_random(op) for op in op_names - stage_table.KINDS.keys())
+    # The first elements of a captured reshuffle are a new random sample each time that they are read.
+    recipe = trial.case.recipe
+    captured = [recipe[at].inputs[1] for at in recipes.used(recipe) if Trait.CAPTURES in STEPS[recipe[at].step].traits]
+    draws |= any(recipes.traits(recipe, at) & (Trait.EPOCHS | Trait.FRESH) for at in captured)
     if trial.excepts("shares with random values are only counted", draws):
         assert len(together) == len(whole), f"the shares have {len(together)} elements for {len(whole)}"
     else:

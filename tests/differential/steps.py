@@ -160,7 +160,7 @@ STAGES = {
     "interleave": Step(lambda g: g.a.interleave(_spread(g), block_length=g.n)),
     "parallel interleave": Step(lambda g: g.a.interleave(_spread(g), g.n, num_parallel_calls=1)),
     "legacy interleave": Step(lambda g: g.a.apply(experimental.parallel_interleave(_spread(g), g.n))),
-    "captured dataset": Step(_inner, Trait.REOPENS, 2),
+    "captured dataset": Step(_inner, Trait.REOPENS | Trait.CAPTURES, 2),
     "zip": Step(lambda g: D.zip((g.a, g.b)), inputs=2),
     "zip a dict": Step(lambda g: D.zip({"z": g.a, "a": g.b}), inputs=2),
     "concatenate": Step(lambda g: D.concatenate(*g.alike), inputs=2),

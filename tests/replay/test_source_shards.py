@@ -127,6 +127,21 @@ class SourceShardsTest(support.TestCase):
         self.assertCountEqual([one[0] for share in each for one, _ in share], range(12))
         self.assertEqual([one for share in each for one, _ in share], [other for share in each for _, other in share])
 
+    @parameterized.parameters(True, False)
+    def test_a_captured_dataset_is_not_cut(self, reshuffles):
+        """Each example gets two partners from all the examples: the same two, or a random pair of its own."""
+        examples = D.range(60).shuffle(60, seed=1, reshuffle_each_iteration=reshuffles)
+        partners = examples.batch(2).take(1)
+        pairs = examples.flat_map(lambda x: partners.map(lambda pair: tf.concat([[x], pair], 0)))
+        each = [np.reshape(flat(share), (-1, 3)) for share in shares(pairs, seeds=(7, 7))]
+        self.assertCountEqual(np.concatenate(each)[:, 0], range(60))
+        for share in each:
+            if reshuffles:
+                self.assertEqual(set(share[:, 1:].ravel() % 2), {0, 1})
+                self.assertGreater(len(np.unique(share[:, 1:], axis=0)), 20)
+            else:
+                self.assertEqual(np.unique(share[:, 1:], axis=0).tolist(), [next(iter(partners)).numpy().tolist()])
+
     def test_share_resumes_and_shows_its_size(self):
         path = self.folder() / "rows.zip"
         ds.save_dataset(D.from_tensor_slices(np.arange(4000).reshape(20, -1)).shuffle(20).batch(3), path)
