@@ -42,8 +42,7 @@ def narrowed(offsets: np.ndarray) -> tuple[np.ndarray, str | None]:
 
 def longest_of(offsets: np.ndarray) -> int:
     """Returns the length of the longest string with these offsets, and takes little memory to find it."""
-    starts = range(0, len(offsets) - 1, MOST_STEPS)
-    return max((int(np.diff(offsets[start : start + MOST_STEPS + 1]).max()) for start in starts), default=0)
+    return max((int(np.diff(part).max()) for part in strings.in_blocks(offsets)), default=0)
 
 
 def read(archive: Archive, index: int, entry: TensorEntry, *, share: bool, verify: bool) -> Array:

@@ -5,7 +5,7 @@ Offsets cut a flat array into spans: span `i` is `values[offsets[i] : offsets[i 
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from dataset_serialization._errors import CorruptDataError
 from dataset_serialization._io import memory
 
-_CHECKED_AT_ONCE = 2**20
+_SPANS_AT_ONCE = 2**20
 _INDEXED_AT_ONCE = 2**20  # Indexing takes 24 bytes for each value, which may be one byte.
 _LONG_SPAN = 64  # From this many values on, copying a span as a whole is faster than indexing each value.
 
@@ -37,11 +37,17 @@ def check_offsets(offsets: np.ndarray, limit: int) -> None:
     """
     if offsets[0] < 0 or offsets[-1] > limit:
         raise bad_offsets()
-    for start in range(0, len(offsets) - 1, _CHECKED_AT_ONCE):
-        part = offsets[start : start + _CHECKED_AT_ONCE + 1]
+    for part in in_blocks(offsets):
         if (part[1:] < part[:-1]).any():
             raise bad_offsets()
-        if len(offsets) > _CHECKED_AT_ONCE and (mapped := memory.map_behind(part)):
+
+
+def in_blocks(offsets: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields the offsets of a limited number of spans at a time. If they are mapped, only those stay resident."""
+    for start in range(0, len(offsets) - 1, _SPANS_AT_ONCE):
+        part = offsets[start : start + _SPANS_AT_ONCE + 1]
+        yield part
+        if len(offsets) > _SPANS_AT_ONCE and (mapped := memory.map_behind(part)):
             mapped.forget(mapped.position_of(part), mapped.position_of(part) + part.nbytes)
 
 
