@@ -18,6 +18,11 @@ def draw(seed=None):
     return tf.random.uniform([], 0, 2**40, tf.int64, seed=seed)
 
 
+def draw_in_a_case(number):
+    """TensorFlow takes this function for a stateless one, and so runs a plain `map` of it in parallel."""
+    return tf.switch_case(tf.cast(number % 2, tf.int32), [lambda: draw(5), lambda: draw(6)])
+
+
 def noisy(number):
     """Keeps the number in the last three digits."""
     return draw() * 1000 + number

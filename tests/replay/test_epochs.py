@@ -10,7 +10,7 @@ from absl.testing import absltest, parameterized
 import dataset_serialization as ds
 from dataset_serialization import _pickled_datasets
 from tests import support
-from tests.replay.support import D, batch_size, draw, load, noisy, one_pass, passes
+from tests.replay.support import D, batch_size, draw, draw_in_a_case, load, noisy, one_pass, passes
 
 
 def costly(number):
@@ -84,6 +84,17 @@ class EpochsTest(support.TestCase):
         part = load(blob, seed=seed, epochs=range(1, 4), start=2, shard=(1, 3), even_shards=True, skip=1)
         self.assertEqual(one_pass(part), expected[2:][1::3][: (len(expected) - 2) // 3][1:])
         self.assertEqual(batch_size(part), batch_size(plain))
+
+    @parameterized.parameters(1, 2)
+    def test_seeded_ops_in_a_switch_case_do_not_race(self, epochs):
+        def kept_sums(dataset):
+            return dataset.map(draw_in_a_case).filter(lambda x: x % 3 > 0).batch(50).map(tf.reduce_sum)
+
+        in_sequence = tf.data.Options()
+        in_sequence.experimental_optimization.map_parallelization = False
+        expected = one_pass(kept_sums(D.range(2000)).with_options(in_sequence))
+        copy = load(support.write(kept_sums(D.range(2000))), seed=1, epochs=epochs)
+        self.assertEqual([one_pass(copy) for _ in range(4)], [expected * epochs] * 4)
 
     def test_a_far_epoch_is_reached_at_once(self):
         blob = support.write(D.range(20).shuffle(20).map(noisy))

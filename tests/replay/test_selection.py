@@ -6,7 +6,7 @@ from absl.testing import absltest, parameterized
 
 import dataset_serialization as ds
 from tests import support
-from tests.replay.support import AUTOTUNE, D, batch_size, draw, flat, load, noisy, one_pass, passes
+from tests.replay.support import AUTOTUNE, D, batch_size, draw, draw_in_a_case, flat, load, noisy, one_pass, passes
 
 
 def double(number):
@@ -176,6 +176,7 @@ DIFFERING = {
         D.range(9).batch(9).map(lambda x: tf.gather(x, tf.argsort(tf.random.uniform([9])))).unbatch()
     ),
     "map is not deterministic": lambda: D.range(9).map(double, 2, deterministic=False),
+    "RandomUniformInt in .* under parallel": lambda: D.range(9).map(draw_in_a_case).filter(lambda x: x % 2 == 0),
     "state under parallel calls": lambda: D.range(9).map(lambda _: draw(1), 2).filter(lambda x: x % 2 == 0),
 }
 

@@ -17,6 +17,7 @@ from dataset_serialization._io import file_io
 from dataset_serialization._store.core import pin_conditions, sampling
 from dataset_serialization._store.datasets import instantiation
 from dataset_serialization._store.sqlite.store import SqliteStore
+from tests.replay.support import draw_in_a_case
 from tests.store.support import AWKWARD_IDS, StoreTestCase, contents, documented_sample, noise, numbers, sql
 from tests.support import values
 
@@ -139,6 +140,7 @@ class PinTest(StoreTestCase):
         ("op", lambda: D.range(9).map(lambda x: x + tf.random.uniform([], 0, 99, tf.int64)), "unseeded"),
         ("any_order", lambda: D.range(9).map(tf.square, num_parallel_calls=2, deterministic=False), "timing"),
         ("shared_stream", lambda: D.range(9).map(lambda _: tf.random.uniform([], seed=1), 2), "timing"),
+        ("stream_in_a_case", lambda: D.range(9).map(draw_in_a_case), "timing"),
     )
     def test_a_client_that_would_differ_needs_a_seed(self, make, cause):
         store = self.open()

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 
 from dataset_serialization._graph.analysis import randomness
 from dataset_serialization._graph.ir import build, ops, pseudo_stages, stage_table
@@ -83,6 +84,28 @@ _OPENING_ONCE = stage_table.OPENING_ONCE | stage_table.SHUFFLE | {pseudo_stages.
 def keeps_state(node: Node) -> bool:
     """Whether an op's result depends on how often it has run."""
     return node.op in ops.MUTATIONS or (randomness.is_random(node.op) and not node.is_stage)
+
+
+def hides_state(stage: Node, library: Library) -> bool:
+    """Whether the stage's functions keep state, but only where tf.data's optimizer does not see it.
+
+    TensorFlow traces a `tf.switch_case` as a stateless op, although its branches may draw random numbers.
+    """
+    cases = [Node(inner.op, definition=inner) for inner in library.inside([stage]) if inner.op == ops.STATELESS_CASE]
+    own = (inner for name in library.called_by(stage.definition) for inner in library[name].node_def)
+    return any_keeps_state(library.inside(cases)) and not any_keeps_state(own)
+
+
+def any_keeps_state(definitions: Iterable[protos.NodeDef]) -> bool:
+    """Answers `keeps_state` for the ops of a function, as the library holds them."""
+    return any(keeps_state(Node(definition.op, definition=definition)) for definition in definitions)
+
+
+def shares_state_in_parallel(stage: Node, library: Library) -> bool:
+    """Whether calls of the stage's function that run at the same time race for a random op or a variable."""
+    if ops.input_positions(stage.definition, "num_parallel_calls"):
+        return any_keeps_state(library.inside([stage]))
+    return stage.op in stage_table.MAP and hides_state(stage, library)  # The optimizer gives it parallel calls.
 
 
 def leaves_traces(node: Node, library: Library) -> bool:

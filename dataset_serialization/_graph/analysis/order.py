@@ -75,5 +75,9 @@ def _why_values_vary(node: Node, program: ProgramIndex, between: Between) -> str
         return None
     if between is Between.PASSES:
         return "keeps state"
-    is_parallel = any(caller.input("num_parallel_calls") for caller in program.with_callers({node}) if caller.is_stage)
+    is_parallel = any(
+        caller.input("num_parallel_calls") or effects.shares_state_in_parallel(caller, program.library)
+        for caller in program.with_callers({node})
+        if caller.is_stage
+    )
     return "keeps state under parallel calls" if is_parallel else None

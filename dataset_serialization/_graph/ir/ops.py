@@ -40,7 +40,8 @@ SENTENCEPIECE = "SentencepieceOp"  # Loads the model in its attribute, and retur
 CARRIED_TOKEN = "carried_"  # Followed by the position of a Python function among those of a pickle.
 FROM_GRAPH = "DatasetFromGraph"
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
-BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+STATELESS_CASE = "StatelessCase"
+BRANCHES = frozenset({"If", "StatelessIf", "Case", STATELESS_CASE})
 
 # Each value of their output comes from the values at the same place in their inputs.
 ELEMENTWISE = frozenset(

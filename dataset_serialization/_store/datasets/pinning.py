@@ -257,13 +257,11 @@ def _graph_depends_on_timing(graph: bytes) -> bool:
 def _depends_on_timing(nodes: list[Node], library: Library) -> bool:
     """Returns whether a stage yields in any order, or its parallel calls share a random op or a variable."""
     by_default = randomness.races_by_default(nodes)
-    for stage in (node for node in nodes if node.is_stage):
-        is_parallel = bool(ops.input_positions(stage.definition, "num_parallel_calls"))
-        inner = (Node(definition.op, definition=definition) for definition in library.inside([stage]))
-        keeps_state = any(op.op in ops.MUTATIONS or (randomness.is_random(op.op) and not op.is_stage) for op in inner)
-        if randomness.races(stage, library, by_default) or (is_parallel and keeps_state):
-            return True
-    return False
+    return any(
+        randomness.races(node, library, by_default) or effects.shares_state_in_parallel(node, library)
+        for node in nodes
+        if node.is_stage
+    )
 
 
 def _is_same_under_any_seed(pipeline: Pipeline) -> bool:

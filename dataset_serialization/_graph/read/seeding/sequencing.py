@@ -28,6 +28,7 @@ def in_fixed_order(program: ProgramIndex) -> Pipeline:
     after = program.after(running)
     is_shared = any(node.op in ops.MUTATIONS and not _is_call_count(node, program) for node in stateful)
     is_cut = any(node.op in _CUTTING for node in after) and any(node.op in pseudo_stages.REPEATS for node in after)
+    is_hidden = any(effects.hides_state(node, program.library) for node in running if node.is_stage)
     sequential = set(program.nodes) if is_shared else after if is_cut else running
     sequential |= set(program.inside(list(running)))
     changed = set()
@@ -39,7 +40,7 @@ def in_fixed_order(program: ProgramIndex) -> Pipeline:
     unmarked = _free_of_state(program, running)
     _write_back(program, changed, unmarked)
     root = program.pipeline.root
-    if is_shared or is_cut:
+    if is_shared or is_cut or is_hidden:
         root = build.with_options(root, _without_lookahead())
     if randomness.races_by_default(program.top_level) and any(_has_attr(node, "sloppy") for node in program.nodes):
         root = build.with_options(root, protos.DatasetOptions(deterministic=True))  # It overrides that attribute.
