@@ -42,7 +42,14 @@ def there_and_back():
 
 def with_and_without_bos():
     plain, marked = (text.SentencepieceTokenizer(trained(), add_bos=add) for add in (False, True))
-    return lambda line: (plain.tokenize(line), marked.tokenize(line))
+
+    def tokenize(line):
+        first = plain.tokenize(line)
+        # tensorflow_text keeps `add_bos` in the model that both share, so calls at one time race, even in the sender.
+        with tf.control_dependencies([first.flat_values]):
+            return first, marked.tokenize(line)
+
+    return tf.autograph.experimental.do_not_convert(tokenize)
 
 
 TOKENIZERS = {
